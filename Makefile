@@ -1,0 +1,56 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PROTOS := $(shell find src -name '*.proto')
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Isrc
+
+.PHONY: demo test lint format test-cluster bench proto pins
+
+demo: $(VENV)/.run
+	@$(BIN)/closeknit demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@! grep -n '://' requirements/*.txt || { echo 'A pin names an address: run make pins'; exit 1; }
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
+	$(PROTOC) --python_out="$$fresh" --pyi_out="$$fresh" $(PROTOS) && \
+	for file in $$(cd "$$fresh" && find . -type f); do \
+		cmp "$$fresh/$$file" "src/$$file" || { echo 'Stale generated code: run make proto'; exit 1; }; \
+	done
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format --quiet
+
+test-cluster: $(VENV)/.dev
+	$(BIN)/pytest tests/cluster $(ARGS)
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m bench $(ARGS)
+
+proto: $(VENV)/.dev
+	$(PROTOC) --python_out=src --pyi_out=src $(PROTOS)
+
+# Needs uv. The pins hold no address, so they work with any index.
+PIN := uv pip compile --quiet --universal --generate-hashes --no-header --python-version 3.11
+pins:
+	$(PIN) pyproject.toml --group dev -o requirements/dev.txt
+	$(PIN) pyproject.toml --no-annotate -c requirements/dev.txt -o requirements/run.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'closeknit needs Python 3.11 or later: try make PYTHON=python3.12'; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%: requirements/%.txt pyproject.toml | $(BIN)/python
+	$(PIP) --require-hashes -r $<
+	$(PIP) --no-deps --editable .
+	@touch $@

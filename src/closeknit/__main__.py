@@ -1,0 +1,3 @@
+from closeknit.cli.main import main
+
+main(prog_name="closeknit")

@@ -1,0 +1,1 @@
+"""The node itself: sysfs, procfs, /dev, snapshots, sample machines and files that we keep."""

@@ -1,0 +1,1 @@
+"""Reads the machine from sysfs, procfs and /dev. A missing file is ordinary input."""

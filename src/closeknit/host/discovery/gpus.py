@@ -1,0 +1,192 @@
+"""GPUs of any vendor: every DRM card on PCI, and every display-class function without one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import dropwhile
+from posixpath import basename, dirname
+
+from msgspec import Struct
+
+from closeknit.host.discovery import sysfs
+from closeknit.host.discovery.sysfs import (
+    BY_PATH_DIR,
+    DEBUG_DRI_DIR,
+    DRI_DIR,
+    DRM_DIR,
+    NVIDIA_DIR,
+    PCI_DIR,
+)
+from closeknit.model import gpu_catalog
+from closeknit.model.files import Files
+from closeknit.model.gpu import INTEL, NVIDIA, Gpu, GpuKind, Platform, Sriov, SriovRole
+from closeknit.model.idset import MAX_ID
+
+_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")  # VMD has long domains
+_UEVENT_ID = re.compile(r"([0-9A-Fa-f]{4}):([0-9A-Fa-f]{4})")
+_TILE = re.compile(r"tile[0-9]+")
+_DISPLAY_CLASS = 0x03
+_INTEL_IGPU_SLOT = "0000:00:02."
+
+
+class Place(Struct, frozen=True):
+    """Where sysfs keeps one GPU."""
+
+    folder: str
+    address: str | None
+    pci_path: tuple[str, ...]
+    card: str | None
+
+
+def read_gpus(files: Files) -> tuple[Gpu, ...]:
+    """Return the GPUs in the order of their PCI addresses."""
+    links = defaultdict(list)
+    for name in files.names(BY_PATH_DIR):
+        links[files.resolve(f"{BY_PATH_DIR}/{name}")].append(name)
+    gpus = (_read_gpu(files, place, links) for place in find_places(files))
+    return tuple(sorted(gpus, key=lambda gpu: (len(gpu.key), gpu.key)))
+
+
+def find_places(files: Files) -> list[Place]:
+    places = {place.address or place.card: place for place in _cards(files)}
+    for address in files.names(PCI_DIR):
+        folder = f"{PCI_DIR}/{address}"
+        if (
+            address in places
+            or (sysfs.number(files, f"{folder}/class") or 0) >> 16 != _DISPLAY_CLASS
+        ):
+            continue
+        cards = [f"card{number}" for number in sysfs.numbered(files, f"{folder}/drm", "card")]
+        # Where class/drm is there at all, a card that it lacks is on its way in or out.
+        card = cards[0] if cards and files.resolve(DRM_DIR) is None else None
+        places[address] = Place(folder, address, _pci_path(files.resolve(folder)), card)
+    return list(places.values())
+
+
+def _cards(files: Files) -> Iterator[Place]:
+    for number in sysfs.numbered(files, DRM_DIR, "card"):
+        card = f"card{number}"
+        real = files.resolve(f"{DRM_DIR}/{card}") or ""
+        parent = dirname(dirname(real)) if real.endswith(f"/drm/{card}") else ""
+        folder = files.resolve(f"{real}/device") or parent
+        if not real or files.text(f"{folder}/vendor") is None:
+            continue  # simpledrm and the like
+        slot = sysfs.fields(files.text(f"{folder}/uevent"), "=").get("PCI_SLOT_NAME", "")
+        address = next(filter(_ADDRESS.fullmatch, (basename(folder), slot, basename(parent))), None)
+        path = _pci_path(parent) or _pci_path(folder)
+        if address or not basename(folder).startswith("virtio"):
+            yield Place(folder, address, path, card)
+
+
+def _pci_path(real: str | None) -> tuple[str, ...]:
+    if real is None or real.startswith(PCI_DIR):
+        return ()
+    return tuple(dropwhile(lambda part: not part.startswith("pci"), real.split("/")))
+
+
+def _read_gpu(files: Files, place: Place, links: Mapping[str | None, list[str]]) -> Gpu:
+    folder, entries = place.folder, files.names(place.folder)
+    uevent = sysfs.fields(files.text(f"{folder}/uevent"), "=")
+    vendor, device, pci_class = _identity(files, folder, uevent)
+    drm = [name for name in files.names(f"{folder}/drm") if not name.startswith("controlD")]
+    nodes = {
+        f"{DRI_DIR}/{name}": real for name in drm if (real := files.resolve(f"{DRI_DIR}/{name}"))
+    }
+    numa_node = sysfs.number(files, f"{folder}/numa_node")
+    tiles = [f"{folder}/{name}" for name in entries if _TILE.fullmatch(name)]
+    gt_parent = f"{DRM_DIR}/{place.card}/gt"
+    gts = [f"{gt_parent}/gt{number}" for number in sysfs.numbered(files, gt_parent, "gt")]
+    memory = _memory(files, place, gts, tiles)
+    kind = gpu_catalog.kind_by_id(vendor, device) or _kind_by_place(place, vendor, memory)
+    return Gpu(
+        address=place.address,
+        pci_path=place.pci_path,
+        vendor=vendor,
+        device=device,
+        pci_class=pci_class,
+        driver=basename(files.link(f"{folder}/driver") or uevent.get("DRIVER", "")) or None,
+        card=place.card,
+        render=next((name for name in drm if name.startswith("renderD")), None),
+        numa_node=numa_node if numa_node is not None and numa_node <= MAX_ID else None,
+        kind=kind,
+        model=gpu_catalog.model_name(vendor, device) or _stated_model(files, place, vendor),
+        # i915 lists GTs, not tiles. Only integrated GPUs have a GT that is just for media.
+        tiles=len(tiles) or (1 if kind is GpuKind.INTEGRATED else len(gts) or 1),
+        memory_bytes=memory,
+        sriov=_sriov(files, folder, entries),
+        platform=_platform(files, place),
+        nodes=tuple(nodes),
+        by_path_links=tuple(
+            f"{BY_PATH_DIR}/{name}"
+            for real in nodes.values()
+            for name in links.get(real, ())
+            if f"pci-{place.address}-" in name
+        ),
+        mei_nodes=tuple(
+            f"/dev/{name}"
+            for entry in entries
+            if ".mei-" in entry
+            for name in files.names(f"{folder}/{entry}/mei")
+        ),
+    )
+
+
+def _identity(
+    files: Files, folder: str, uevent: Mapping[str, str]
+) -> tuple[int | None, int | None, int | None]:
+    vendor, device, pci_class = (
+        sysfs.number(files, f"{folder}/{name}") for name in ("vendor", "device", "class")
+    )
+    if match := _UEVENT_ID.fullmatch(uevent.get("PCI_ID", "")):
+        vendor, device = vendor or int(match[1], 16), device or int(match[2], 16)
+    pci_class = pci_class or sysfs.to_number(f"0x{uevent.get('PCI_CLASS')}")
+    return vendor, device, pci_class and pci_class >> 8
+
+
+def _kind_by_place(place: Place, vendor: int | None, memory: int | None) -> GpuKind | None:
+    if vendor != INTEL:
+        return None
+    if memory:
+        return GpuKind.DISCRETE
+    if (place.address or "").startswith(_INTEL_IGPU_SLOT):
+        return GpuKind.INTEGRATED
+    return GpuKind.DISCRETE if len(place.pci_path) > 2 else None
+
+
+def _stated_model(files: Files, place: Place, vendor: int | None) -> str | None:
+    if vendor == NVIDIA:
+        information = files.text(f"{NVIDIA_DIR}/{place.address}/information")
+        return sysfs.fields(information, ":").get("Model")
+    return files.text(f"{place.folder}/product_name") or None
+
+
+def _memory(files: Files, place: Place, gts: list[str], tiles: list[str]) -> int | None:
+    sources = (
+        [f"{gt}/addr_range" for gt in gts],
+        [f"{DRM_DIR}/{place.card}/lmem_total_bytes"],  # already the sum over all tiles
+        [f"{tile}/physical_vram_size_bytes" for tile in tiles],
+        [f"{place.folder}/mem_info_vram_total"],  # amdgpu
+    )
+    totals = (sum(sysfs.number(files, path) or 0 for path in paths) for paths in sources)
+    return next(filter(None, totals), None)
+
+
+def _sriov(files: Files, folder: str, entries: list[str]) -> Sriov | None:
+    if "physfn" in entries:
+        return Sriov(SriovRole.VF, parent=basename(files.link(f"{folder}/physfn") or "") or None)
+    if "sriov_numvfs" not in entries and "sriov_totalvfs" not in entries:
+        return None
+    enabled = sysfs.number(files, f"{folder}/sriov_numvfs") or 0
+    capable = enabled or sysfs.number(files, f"{folder}/sriov_totalvfs")
+    return Sriov(SriovRole.PF, enabled) if capable else None
+
+
+def capabilities_path(card: str) -> str:
+    return f"{DEBUG_DRI_DIR}/{card.removeprefix('card')}/i915_capabilities"
+
+
+def _platform(files: Files, place: Place) -> Platform | None:
+    text = files.text(capabilities_path(place.card)) if place.card else None
+    facts = sysfs.fields(text, ":")
+    found = [facts.get(key) for key in ("platform", "gen", "graphics version", "media version")]
+    return Platform(*found) if any(found) else None

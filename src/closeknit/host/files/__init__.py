@@ -1,0 +1,1 @@
+"""Implementations of the `Files` protocol: a folder, a tree in memory, an archive."""

@@ -1,0 +1,72 @@
+"""A root on disk: the live node, a host mount, or an unpacked snapshot."""
+
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+from closeknit.host.files.linked import MAX_FILE_BYTES, LinkedFiles
+from closeknit.model import wording
+from closeknit.model.errors import InputError
+
+
+class Folder(LinkedFiles):
+    def __init__(self, root: Path, moved: Mapping[str, Path] | None = None) -> None:
+        """`moved` names parts of the node that lie elsewhere, such as /sys at /host-sys."""
+        super().__init__()
+        self._root = os.path.abspath(root).rstrip("/")
+        self._moved = {inner: os.path.realpath(outer) for inner, outer in (moved or {}).items()}
+
+    def locate(self, path: str) -> Path:
+        """Return where a path of the node is, or would be, for this process."""
+        return Path(self._outer(self._follow(path) or path))
+
+    def _outer(self, real: str) -> str:
+        for inner, outer in self._moved.items():
+            if real == inner or real.startswith(f"{inner}/"):
+                return outer + real.removeprefix(inner)
+        return self._root + real or "/"
+
+    def _link_at(self, real: str) -> str | None:
+        try:
+            target = os.readlink(self._outer(real))
+        except (OSError, ValueError):
+            return None
+        # A hand-made tree may spell its absolute links as seen from outside.
+        return target.removeprefix(self._root) if target.startswith(f"{self._root}/") else target
+
+    def _read_at(self, real: str) -> bytes | None:
+        path = self._outer(real)
+        try:
+            # Opening a device can wake it, and opening a pipe can block.
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise InputError(path, "is not a regular file", "Check the path")
+            return _read_bounded(path)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+        except OSError as error:
+            problem = f"cannot be read ({error.strerror})"
+            raise InputError(path, problem, "Check its permissions, or run as root") from error
+
+    def _names_at(self, real: str) -> list[str]:
+        try:
+            return os.listdir(self._outer(real))
+        except (OSError, ValueError):
+            return []
+
+    def _exists_at(self, real: str) -> bool:
+        return os.path.lexists(self._outer(real))
+
+
+def _read_bounded(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        chunks, total = [], 0
+        while chunk := os.read(descriptor, 1 << 16):
+            chunks.append(chunk)
+            if (total := total + len(chunk)) > MAX_FILE_BYTES:
+                problem = f"is larger than {wording.size(MAX_FILE_BYTES)}"
+                raise InputError(path, problem, "Check that it is the right file")
+        return b"".join(chunks)
+    finally:
+        os.close(descriptor)

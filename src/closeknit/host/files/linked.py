@@ -1,0 +1,82 @@
+"""Follows links one component at a time, so that no path can lead out of its root."""
+
+from abc import ABC, abstractmethod
+
+from closeknit.model.errors import InputError
+
+MAX_FILE_BYTES = 16 << 20
+_MAX_LINKS = 40  # the kernel's limit too
+
+
+class LinkedFiles(ABC):
+    """`Files` over four primitives that are only ever given paths with no link in them.
+
+    Folders are resolved once, so an instance is one look at the node: take another to look again.
+    """
+
+    def __init__(self) -> None:
+        self._folders: dict[str, str | None] = {"": ""}
+
+    @abstractmethod
+    def _link_at(self, real: str) -> str | None: ...
+
+    @abstractmethod
+    def _read_at(self, real: str) -> bytes | None: ...
+
+    @abstractmethod
+    def _names_at(self, real: str) -> list[str]: ...
+
+    @abstractmethod
+    def _exists_at(self, real: str) -> bool: ...
+
+    def read(self, path: str) -> bytes | None:
+        real = self._follow(path)
+        return None if real is None else self._read_at(real)
+
+    def text(self, path: str) -> str | None:
+        try:
+            content = self.read(path)
+        except InputError:
+            return None
+        # Some old kernels end an attribute with a NUL.
+        return (
+            None if content is None else content.decode("utf-8-sig", "replace").strip("\0\t\r\n ")
+        )
+
+    def names(self, path: str) -> list[str]:
+        real = self._follow_folder(path.rstrip("/"))
+        return [] if real is None else sorted(self._names_at(real))
+
+    def link(self, path: str) -> str | None:
+        folder, _, name = path.rpartition("/")
+        real = self._follow_folder(folder)
+        return None if real is None else self._link_at(f"{real}/{name}")
+
+    def resolve(self, path: str) -> str | None:
+        real = self._follow(path)
+        return None if real is None or not self._exists_at(real) else real or "/"
+
+    def _follow_folder(self, path: str) -> str | None:
+        if path not in self._folders:
+            self._folders[path] = self._follow(path)
+        return self._folders[path]
+
+    def _follow(self, path: str) -> str | None:
+        """Return where the path leads ("" is the root), or None if its links form a loop."""
+        folder, _, name = path.rpartition("/")
+        real = self._follow_folder(folder)
+        pending, links = [name], 0
+        while pending and real is not None:
+            name = pending.pop()
+            if name == "..":
+                real = real.rpartition("/")[0]
+            elif name in ("", "."):
+                continue
+            elif (target := self._link_at(f"{real}/{name}")) is None:
+                real = f"{real}/{name}"
+            elif (links := links + 1) > _MAX_LINKS:
+                return None
+            else:
+                real = "" if target.startswith("/") else real
+                pending += reversed(target.split("/"))
+        return real

@@ -1,0 +1,1 @@
+"""Built-in machines, generated as the kernel would show them."""

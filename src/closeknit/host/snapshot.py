@@ -1,0 +1,134 @@
+"""Copies what closeknit reads from a node.
+
+Only what is named here is copied, and files that mix facts with serial numbers are cut down to
+named lines. So a new kernel attribute cannot leak into a snapshot.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from closeknit.host.discovery import gpus, sysfs
+from closeknit.host.files.tree import Tree
+from closeknit.model.errors import InputError
+from closeknit.model.files import Files
+
+_CPU = f"{sysfs.CPU_DIR}/cpu[0-9]*"
+_NODE = f"{sysfs.NODE_DIR}/node[0-9]*"
+
+# Folder pattern -> the attributes to take from it.
+_MACHINE = {
+    sysfs.CPU_DIR: "online offline present possible isolated",
+    _CPU: "online cpu_capacity",
+    f"{_CPU}/topology": (
+        "physical_package_id die_id cluster_id core_id "
+        "core_cpus_list thread_siblings_list core_cpus thread_siblings"
+    ),
+    f"{_CPU}/cache/index[0-9]*": "id level type size shared_cpu_list shared_cpu_map",
+    f"{_CPU}/cpufreq": "cpuinfo_max_freq",
+    "/sys/devices/cpu_[ac]*": "cpus",
+    sysfs.NODE_DIR: "online possible has_cpu has_memory has_normal_memory",
+    _NODE: "cpulist cpumap distance meminfo",
+    f"{_NODE}/access[01]/initiators": "read_bandwidth",
+    f"{_NODE}/hugepages/*": "nr_hugepages free_hugepages",
+    "/sys/kernel/mm/hugepages/*": "nr_hugepages free_hugepages",
+    f"{sysfs.DAX_DIR}/*": "target_node",
+    f"{sysfs.DAX_DIR}/*/driver": "",
+    f"{sysfs.NVIDIA_DIR}/*": "numa_status",
+    sysfs.DRM_DIR: "",
+    f"{sysfs.DRM_DIR}/card[0-9]*": "dev lmem_total_bytes",
+    f"{sysfs.DRM_DIR}/card[0-9]*/device": "",
+    f"{sysfs.DRM_DIR}/card[0-9]*/gt/gt[0-9]*": "addr_range",
+    f"{sysfs.DRM_DIR}/renderD[0-9]*": "dev",
+}
+_EACH_GPU = {
+    "": (
+        "vendor device class uevent numa_node local_cpulist sriov_numvfs sriov_totalvfs "
+        "product_name mem_info_vram_total"
+    ),
+    "/driver": "",
+    "/physfn": "",
+    "/drm/*": "dev",
+    "/tile[0-9]*": "physical_vram_size_bytes",
+    "/*.mei-*/mei/*": "",
+}
+# File pattern -> the lines to keep.
+_FILTERED = {
+    "/proc/cpuinfo": r"$|(processor|model name|physical id|core id)\s*:",
+    "/proc/meminfo": r"MemTotal:",
+    f"{sysfs.NVIDIA_DIR}/*/information": r"Model:",
+    gpus.capabilities_path("card[0-9]*"): r"(platform|gen|graphics version|media version):",
+}
+
+
+def copy_hardware(files: Files) -> Tree:
+    copier = _Copier(files)
+    copier.tree.add_folder("/sys")
+    for pattern, names in _MACHINE.items():
+        copier.attributes(_expand(files, "", pattern), names.split())
+    for place in gpus.find_places(files):
+        copier.route(f"{sysfs.PCI_DIR}/{place.address}")
+        for pattern, names in _EACH_GPU.items():
+            copier.attributes(_expand(files, place.folder, pattern), names.split())
+    for pattern, wanted in _FILTERED.items():
+        for path in _expand(files, "", pattern):
+            lines = (files.text(path) or "").splitlines()
+            copier.file(path, "".join(f"{line}\n" for line in lines if re.match(wanted, line)))
+    for path in _expand(files, sysfs.DRI_DIR, "/[cr]*"):
+        copier.file(path, "")  # that a device node exists is all that matters
+    for path in _expand(files, sysfs.BY_PATH_DIR, "/*"):
+        copier.route(path)
+    return copier.tree
+
+
+def _expand(files: Files, folder: str, pattern: str) -> Iterator[str]:
+    if not pattern:
+        yield folder
+        return
+    part, slash, rest = pattern[1:].partition("/")
+    if "*" in part or "[" in part:
+        names = [name for name in files.names(folder) if fnmatchcase(name, part)]
+    else:
+        names = (
+            [part] if files.link(f"{folder}/{part}") or files.resolve(f"{folder}/{part}") else []
+        )
+    for name in names:
+        yield from _expand(files, f"{folder}/{name}", slash + rest)
+
+
+class _Copier:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._routed: set[str] = set()
+        self.tree = Tree()
+
+    def attributes(self, folders: Iterable[str], names: list[str]) -> None:
+        for folder in folders:
+            self.route(folder)
+            if real := self._files.resolve(folder):
+                self.tree.add_folder(real)
+            for name in names:
+                try:
+                    content = self._files.read(f"{folder}/{name}")
+                except InputError:
+                    continue  # the reader would take it as missing too
+                if content is not None:
+                    self.file(f"{folder}/{name}", content.decode(errors="replace"))
+
+    def file(self, path: str, text: str) -> None:
+        if real := self._files.resolve(path):
+            self.route(path)
+            self.tree.add_file(real, text.encode())
+
+    def route(self, path: str) -> None:
+        """Copy each link on the way to a path, as a relative link straight to where it ends."""
+        if not path or path in self._routed:
+            return
+        self._routed.add(path)
+        folder, _, name = path.rpartition("/")
+        self.route(folder)
+        parent = self._files.resolve(folder or "/")
+        if parent and (target := self._files.link(path)):
+            end = self._files.resolve(path) or posixpath.normpath(posixpath.join(parent, target))
+            self.tree.add_relative_link(posixpath.join(parent, name), end)

@@ -1,0 +1,66 @@
+"""What a device plugin offers and grants, for any kind of device."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from closeknit.model.idset import EMPTY, NodeSet
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """One piece of hardware. The kubelet sees each of its `ids` as a device of its own."""
+
+    name: str
+    ids: tuple[str, ...]
+    nodes: tuple[str, ...]
+    mounts: tuple[str, ...] = ()  # read-only, at the same path in the container
+    numa: NodeSet = EMPTY
+    pci_path: tuple[str, ...] = ()
+    healthy: bool = True
+    cdi_kind: str | None = None  # such as vendor.com/class; None for a device with no CDI spec
+
+
+class Resource(Struct, frozen=True, dict=True):
+    """All the devices behind one resource name."""
+
+    name: str  # without the namespace
+    devices: tuple[Device, ...]
+
+    @cached_property
+    def positions(self) -> Mapping[str, int]:
+        """For each ID, where its device is in `devices`."""
+        return {id_: at for at, device in enumerate(self.devices) for id_ in device.ids}
+
+
+class Grant(Struct, frozen=True):
+    """What one container is given."""
+
+    nodes: tuple[str, ...]
+    mounts: tuple[str, ...]
+    cdi_names: tuple[str, ...]
+    env: dict[str, str]
+
+    @staticmethod
+    def of(devices: Iterable[Device]) -> "Grant":
+        """List each node, mount and CDI name once, however many of the devices have it."""
+        devices = tuple(devices)
+        return Grant(
+            nodes=tuple({node: None for device in devices for node in device.nodes}),
+            mounts=tuple({mount: None for device in devices for mount in device.mounts}),
+            cdi_names=tuple({f"{d.cdi_kind}={d.name}": None for d in devices if d.cdi_kind}),
+            env={},
+        )
+
+
+class Choice(Struct, frozen=True):
+    """The kubelet's question: which `size` of the available IDs should a container get?"""
+
+    available: Sequence[str]
+    must_include: Sequence[str]
+    size: int
+
+
+Prefer: TypeAlias = Callable[[Resource, Choice], Sequence[str]]
+AfterAllocate: TypeAlias = Callable[[Resource, Grant], Grant]

@@ -1,0 +1,22 @@
+"""A read-only view of a node's file system, whether live, unpacked, packed or generated."""
+
+from typing import Protocol
+
+
+class Files(Protocol):
+    """Paths are absolute, as on the node. Links are followed, but never out of the root."""
+
+    def read(self, path: str) -> bytes | None:
+        """Return the content, or None if missing. Raise InputError if it cannot be read."""
+
+    def text(self, path: str) -> str | None:
+        """Return an attribute's trimmed text, or None if it cannot be had for any reason."""
+
+    def names(self, path: str) -> list[str]:
+        """Return a folder's entries in byte order; none if it cannot be listed."""
+
+    def link(self, path: str) -> str | None:
+        """Return a link's own text, even if it dangles; None for anything else."""
+
+    def resolve(self, path: str) -> str | None:
+        """Return the path with every link followed, or None if nothing is there."""

@@ -1,0 +1,1 @@
+"""One-shot jobs that wire adapters to decisions."""

@@ -1,0 +1,1 @@
+"""Long-running loops that wire adapters to decisions."""
