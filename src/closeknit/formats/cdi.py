@@ -1,0 +1,32 @@
+"""Container Device Interface specs."""
+
+import msgspec
+
+from closeknit.model.devices import Device
+
+VERSION = "0.5.0"  # the oldest with hostPath; every runtime that knows CDI reads it
+SUFFIX = ".yaml"
+
+
+def file_prefix(kind: str) -> str:
+    return f"{kind.replace('/', '-')}-"
+
+
+def encode(device: Device) -> bytes:
+    """The text is JSON, which is YAML too, so the daemon need not load a YAML library."""
+    edits: dict[str, object] = {
+        "deviceNodes": [
+            {"path": node, "hostPath": node, "permissions": "rw"} for node in device.nodes
+        ]
+    }
+    if device.mounts:
+        edits["mounts"] = [
+            {"hostPath": mount, "containerPath": mount, "type": "none", "options": ["bind", "ro"]}
+            for mount in device.mounts
+        ]
+    spec = {
+        "cdiVersion": VERSION,
+        "kind": device.cdi_kind,
+        "devices": [{"name": device.name, "containerEdits": edits}],
+    }
+    return msgspec.json.format(msgspec.json.encode(spec)) + b"\n"

@@ -1,0 +1,77 @@
+"""The allocation policies: which of the free IDs a container should get."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import groupby, islice
+
+from closeknit.gpu.locality import closest
+from closeknit.gpu.settings import Policy
+from closeknit.model.devices import Choice, Resource
+
+
+def prefer(policy: Policy, resource: Resource, choice: Choice) -> list[str]:
+    """Return the must-include IDs and the best of the rest; fewer than asked if few are free."""
+    must = dict.fromkeys(choice.must_include)
+    available = [id_ for id_ in choice.available if id_ not in must] if must else choice.available
+    free = _count_by_gpu(resource, available)
+    picker = _Picker(policy, resource, free, held=_count_by_gpu(resource, must))
+    wanted = min(choice.size - len(must), free.total())
+    taken = picker.pack(wanted) if policy is Policy.PACKED else picker.spread(wanted)
+    usable = {id_ for gpu in taken for id_ in resource.devices[gpu].ids}.intersection(available)
+    chosen = list(must)
+    for gpu, shares in taken.items():
+        chosen += islice(filter(usable.__contains__, resource.devices[gpu].ids), shares)
+    return chosen
+
+
+def _count_by_gpu(resource: Resource, ids: Iterable[str]) -> Counter[int]:
+    """Count by position in the resource. IDs of a GPU that has just gone are left out."""
+    counts = Counter(map(resource.positions.get, ids))
+    return Counter({gpu: shares for gpu, shares in counts.items() if gpu is not None})
+
+
+class _Picker:
+    def __init__(
+        self, policy: Policy, resource: Resource, free: Counter[int], held: Counter[int]
+    ) -> None:
+        self._policy = policy
+        self._devices = resource.devices
+        # `none` follows the kubelet's own order, which is random, and so spreads pods for free.
+        self._order = list(free) if policy is Policy.NONE else sorted(free)
+        self._free = free
+        self._held = held
+        self._taken: Counter[int] = Counter()
+
+    def spread(self, wanted: int) -> Counter[int]:
+        """Deal one share at a time, so that no GPU comes twice while another has not come once."""
+        balanced = self._policy is Policy.BALANCED
+        while wanted > 0:
+            ranks = self._ranks(lambda gpu: (self._held[gpu], -self._free[gpu] if balanced else 0))
+            for gpu in self._closest(ranks[0], wanted):
+                wanted -= self._take(gpu, 1)
+        return self._taken
+
+    def pack(self, wanted: int) -> Counter[int]:
+        """Fill the fullest GPU, then the next; among equals, one that the container has already."""
+        for equals in self._ranks(lambda gpu: (self._free[gpu], not self._held[gpu])):
+            if wanted <= 0:
+                break
+            room = self._free[equals[0]]
+            for gpu in self._closest(equals, -(-wanted // room)):
+                wanted -= self._take(gpu, min(room, wanted))
+        return self._taken
+
+    def _ranks(self, key: Callable[[int], tuple[int, int]]) -> list[list[int]]:
+        gpus = sorted((gpu for gpu in self._order if self._free[gpu]), key=key)
+        return [list(equals) for _, equals in groupby(gpus, key)]
+
+    def _closest(self, equals: list[int], count: int) -> list[int]:
+        candidates = [self._devices[gpu] for gpu in equals]
+        beside = [self._devices[gpu] for gpu in self._held]
+        return [equals[position] for position in closest(candidates, count, beside)]
+
+    def _take(self, gpu: int, shares: int) -> int:
+        self._free[gpu] -= shares
+        self._held[gpu] += shares
+        self._taken[gpu] += shares
+        return shares

@@ -1,0 +1,152 @@
+"""The node labels that describe its Intel GPUs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+from msgspec import Struct
+
+from closeknit.gpu import label_syntax
+from closeknit.gpu.settings import NAMESPACE
+from closeknit.model import wording
+from closeknit.model.gpu import INTEL, Gpu, GpuKind
+
+Key = TypeVar("Key", int, str)
+
+_PRESENT = "intel.feature.node.kubernetes.io/gpu"
+_MILLICORES_PER_GPU = 1000
+_VGA, _DISPLAY = 0x0300, 0x0380
+_PRODUCTS = {
+    (_DISPLAY, 0x0BDA): "Max_1100",
+    (_DISPLAY, 0x0BD5): "Max_1550",
+    (_DISPLAY, 0x56C0): "Flex_170",
+    (_DISPLAY, 0x56C1): "Flex_140",
+}
+_FAMILY_IDS = {
+    (_DISPLAY, "Max_Series"): [0x0BD0, 0x0BD5, 0x0BD6, 0x0BD7, 0x0BD9, 0x0BDA, 0x0BDB],
+    (_DISPLAY, "Flex_Series"): [0x56C0, 0x56C1],
+    (_VGA, "A_Series"): [
+        *range(0x5690, 0x5698),
+        *range(0x56A0, 0x56A7),
+        *range(0x56B0, 0x56B4),
+        *range(0x56BA, 0x56BE),
+    ],
+}
+_FAMILIES = {
+    (pci_class, device): family
+    for (pci_class, family), devices in _FAMILY_IDS.items()
+    for device in devices
+}
+
+
+class LabelSettings(Struct, frozen=True):
+    memory_override: int = 0  # bytes, for a GPU whose amount cannot be read
+    memory_reserved: int = 0  # bytes, taken off each amount that was read
+    pci_grouping_level: int = 0
+
+
+class Labels(Struct, frozen=True):
+    values: dict[str, str]
+    caveats: tuple[str, ...]
+
+
+def build_labels(gpus: Sequence[Gpu], settings: LabelSettings) -> Labels:
+    intel = [gpu for gpu in gpus if gpu.vendor == INTEL]
+    # In byte order, card10 before card2, as the readers of these labels have always had them.
+    cards = sorted(
+        (gpu for gpu in intel if gpu.card and not gpu.has_vfs), key=lambda g: g.card or ""
+    )
+    found = {"tiles": str(sum(card.tiles for card in cards))} | _models(intel)
+    memory = {card.card: _memory(card, settings) for card in cards}
+    if cards:
+        found |= _lists(cards, settings.pci_grouping_level) | _platforms(cards)
+        found["millicores"] = str(_MILLICORES_PER_GPU * len(cards))
+    if known := [amount for amount in memory.values() if amount is not None]:
+        found["memory.max"] = str(sum(known))
+
+    values = {f"{NAMESPACE}/{name}": value for name, value in found.items()}
+    if any(gpu.card or gpu.driver in ("i915", "xe") for gpu in intel):
+        values[_PRESENT] = "true"
+    caveats = []
+    if unknown := [
+        c.card for c in cards if memory[c.card] is None and c.kind != GpuKind.INTEGRATED
+    ]:
+        caveats.append(
+            f"The memory of {wording.listing(unknown)} is unknown, and is not in memory.max. "
+            "Allow closeknit to open the render node, or set GPU_MEMORY_OVERRIDE."
+        )
+    return Labels(dict(sorted(values.items())), tuple(caveats))
+
+
+def _memory(card: Gpu, settings: LabelSettings) -> int | None:
+    if card.memory_bytes is None:
+        return settings.memory_override or None
+    return max(card.memory_bytes - settings.memory_reserved, 0)
+
+
+def _lists(cards: Sequence[Gpu], pci_level: int) -> dict[str, str]:
+    def pci_group(card: Gpu) -> str | None:
+        path = (*card.pci_path, "drm", card.card or "") if card.pci_path else ()
+        return "/".join(path[:pci_level]) if 0 < pci_level <= len(path) else None
+
+    by_node = _numbers_by(cards, lambda card: card.numa_node)
+    return (
+        {"cards": label_syntax.whole_items([card.card or "" for card in cards])}
+        | label_syntax.split("gpu-numbers", ".".join(str(card.card_number) for card in cards))
+        | label_syntax.split("numa-gpu-map", "_".join(f"{k}-{v}" for k, v in by_node.items()))
+        | label_syntax.split("pci-groups", "_".join(_numbers_by(cards, pci_group).values()))
+    )
+
+
+def _numbers_by(cards: Sequence[Gpu], key_of: Callable[[Gpu], Key | None]) -> dict[Key, str]:
+    groups = defaultdict(list)
+    for card in cards:
+        if (key := key_of(card)) is not None:
+            groups[key].append(str(card.card_number))
+    return {key: ".".join(groups[key]) for key in sorted(groups)}
+
+
+def _platforms(cards: Sequence[Gpu]) -> dict[str, str]:
+    """Where cards differ, the last one speaks, as in the hook that these labels come from."""
+    labels: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for card in cards:
+        if not (platform := card.platform):
+            continue
+        if name := label_syntax.clean(platform.name, room=len("platform_.present")):
+            counts[name] += 1
+            labels[f"platform_{name}.present"] = "true"
+            labels[f"platform_{name}.count"] = str(counts[name])
+            labels[f"platform_{name}.tiles"] = str(card.tiles)
+        graphics, media = platform.graphics_version, platform.media_version
+        versions = {
+            "platform_gen": platform.generation or (graphics or media or "").partition(".")[0],
+            "graphics_version": graphics or (None if media else platform.generation),
+            "media_version": media or (None if graphics else platform.generation),
+        }
+        labels |= {key: text for key, raw in versions.items() if (text := label_syntax.clean(raw))}
+    return labels
+
+
+def _models(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """Count PCI functions, as Node Feature Discovery's rules do, but each model on its own."""
+    counts = Counter((g.pci_class, g.device) for g in gpus if g.pci_class and g.device is not None)
+    labels = {}
+    for (pci_class, device), count in counts.items():
+        labels[f"device-id.{pci_class:04x}-{device:04x}.present"] = "true"
+        labels[f"device-id.{pci_class:04x}-{device:04x}.count"] = str(count)
+    if product := _commonest(counts, _PRODUCTS):
+        labels["product"], labels["device.count"] = product[0], str(product[1])
+    if family := _commonest(counts, _FAMILIES):
+        labels["family"] = family[0]
+    return labels
+
+
+def _commonest(
+    counts: Mapping[tuple[int, int], int], names: Mapping[tuple[int, int], str]
+) -> tuple[str, int] | None:
+    """These labels hold one value for the whole node."""
+    totals: Counter[str] = Counter()
+    for model in sorted(counts.keys() & names.keys()):
+        totals[names[model]] += counts[model]
+    return next(iter(totals.most_common(1)), None)

@@ -1,0 +1,99 @@
+"""Whether each GPU is offered, and why."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+from closeknit.gpu.settings import NAMESPACE, GpuSettings
+from closeknit.model import gpu_catalog, wording
+from closeknit.model.gpu import INTEL, Gpu, SriovRole
+
+
+class Verdict(Struct, frozen=True):
+    gpu: Gpu
+    sentence: str
+    offered: bool = False
+    monitored: bool = False
+    needs_attention: bool = False  # the operator did not ask for this
+
+
+def resource_name(gpu: Gpu) -> str:
+    return gpu.driver or "i915"
+
+
+def title(gpu: Gpu) -> str:
+    vendor = gpu_catalog.VENDOR_NAMES.get(gpu.vendor or 0)
+    model = " ".join(filter(None, [vendor, gpu.model])) or "GPU"
+    return f"{gpu.card or model} ({', '.join(filter(None, [gpu.card and model, gpu.address]))})"
+
+
+def judge(gpus: Sequence[Gpu], settings: GpuSettings) -> list[Verdict]:
+    return [_judge(gpu, gpus, settings) for gpu in gpus]
+
+
+def _judge(gpu: Gpu, gpus: Sequence[Gpu], settings: GpuSettings) -> Verdict:
+    hidden = f"{title(gpu)} is not offered:"
+    if reason := _unwanted(gpu, settings):
+        return Verdict(gpu, f"{hidden} {reason}.")
+    if reason := _unusable(gpu):
+        return Verdict(gpu, f"{hidden} {reason}.", needs_attention=not _is_for_a_vm(gpu))
+    if gpu.sriov and gpu.has_vfs:
+        vfs = [other for other in gpus if other.sriov and other.sriov.parent == gpu.key]
+        usable = sum(not (_unwanted(vf, settings) or _unusable(vf)) for vf in vfs)
+        enabled = wording.count(gpu.sriov.enabled_vfs, "VF")
+        split = f"{hidden} it is an SR-IOV PF, hidden by its {enabled}"
+        if usable:
+            return Verdict(gpu, f"{split}; {usable} of them can be used instead.", monitored=True)
+        cure = "Bind one VF to the GPU's driver, or set sriov_numvfs to 0"
+        sentence = f"{split}, and no VF is usable on this node. {cure}."
+        return Verdict(gpu, sentence, monitored=True, needs_attention=True)
+    where = "no NUMA node" if gpu.numa_node is None else f"NUMA node {gpu.numa_node}"
+    sentence = (
+        f"{title(gpu)} is offered as {NAMESPACE}/{resource_name(gpu)}: "
+        f"{wording.count(settings.shares, 'share')}, {where}, {wording.listing(gpu.nodes)}."
+    )
+    return Verdict(gpu, sentence, offered=True, monitored=True)
+
+
+def _unwanted(gpu: Gpu, settings: GpuSettings) -> str | None:
+    if gpu.vendor != INTEL:
+        return "it is not an Intel GPU"
+    if not (settings.allowed_ids or settings.denied_ids):
+        return None
+    if gpu.device is None:
+        return "its device ID cannot be read, so it cannot be checked against the list"
+    if gpu.device in settings.denied_ids:
+        return f"{gpu.device:#06x} is in the deny list"
+    if settings.allowed_ids and gpu.device not in settings.allowed_ids:
+        return f"{gpu.device:#06x} is not in the allow list"
+    return None
+
+
+def _is_for_a_vm(gpu: Gpu) -> bool:
+    return "vfio" in (gpu.driver or "")
+
+
+def _unusable(gpu: Gpu) -> str | None:
+    if gpu.card:
+        return None if gpu.nodes else "it has no node in /dev/dri. Mount the host's /dev/dri"
+    if _is_for_a_vm(gpu):
+        return f"it is bound to {gpu.driver}, for a virtual machine"
+    if gpu.driver:
+        return f"{gpu.driver} has made no DRM card for it. See the kernel's log"
+    if gpu.sriov and gpu.sriov.role is SriovRole.VF:
+        return "this VF has no driver. Bind it to its PF's driver"
+    return "it has no driver. Load i915 or xe; a new GPU may need a newer kernel or firmware"
+
+
+def renumbered(known: Mapping[str, str], gpus: Sequence[Gpu]) -> Iterator[str]:
+    """Warn of each card number that has come to mean another PCI address."""
+    for card, address in card_addresses(gpus).items():
+        if known.get(card, address) != address:
+            yield (
+                f"{card} is now the GPU at {address}, but was the one at {known[card]}. The "
+                f"kubelet remembers devices by card number: recreate the pods that have {card}."
+            )
+
+
+def card_addresses(gpus: Sequence[Gpu]) -> dict[str, str]:
+    return {gpu.card: gpu.address for gpu in gpus if gpu.card and gpu.address}
