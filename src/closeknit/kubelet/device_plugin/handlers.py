@@ -1,0 +1,155 @@
+"""Answers the kubelet's calls for one resource, from memory alone."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+
+from grpclib.const import Handler, Status
+from grpclib.exceptions import GRPCError
+from grpclib.server import Stream
+from msgspec import Struct
+
+from closeknit.kubelet.device_plugin import api
+from closeknit.kubelet.proto import device_plugin_pb2 as pb
+from closeknit.model.devices import AfterAllocate, Choice, Device, Grant, Prefer, Resource
+
+log = logging.getLogger(__name__)
+
+
+class Hooks(Struct, frozen=True):
+    prefer: Prefer | None = None
+    after_allocate: AfterAllocate | None = None
+
+
+class Handlers:
+    def __init__(self, resource: Resource, hooks: Hooks) -> None:
+        self.resource = resource
+        self.options = pb.DevicePluginOptions(
+            get_preferred_allocation_available=hooks.prefer is not None
+        )
+        self._hooks = hooks
+        self._listing = _listing(resource)
+        self._watchers: set[asyncio.Event] = set()
+        self._unwatched = asyncio.Event()
+        self._unwatched.set()
+
+    def routes(self, on_abandoned: Callable[[], None]) -> dict[str, Handler]:
+        """`on_abandoned` is called when the last ListAndWatch stream has ended."""
+
+        async def list_and_watch(stream: Stream[pb.Empty, pb.ListAndWatchResponse]) -> None:
+            changed = asyncio.Event()
+            self._watchers.add(changed)
+            self._unwatched.clear()
+            try:
+                await self._send_lists(stream, changed)
+            finally:
+                self._watchers.remove(changed)
+                if not self._watchers:
+                    self._unwatched.set()
+                    on_abandoned()
+
+        return (
+            api.GET_OPTIONS.answered_by(self._get_options)
+            | api.LIST_AND_WATCH.streamed_by(list_and_watch)
+            | api.GET_PREFERRED.answered_by(self._get_preferred)
+            | api.ALLOCATE.answered_by(self._allocate)
+        )
+
+    def update(self, resource: Resource) -> None:
+        """Wake the kubelet only for a change that it can see."""
+        if resource == self.resource:
+            return
+        self.resource = resource
+        if (listing := _listing(resource)) != self._listing:
+            self._listing = listing
+            for changed in self._watchers:
+                changed.set()
+
+    async def until_unwatched(self) -> None:
+        await self._unwatched.wait()
+
+    async def _send_lists(
+        self, stream: Stream[pb.Empty, pb.ListAndWatchResponse], changed: asyncio.Event
+    ) -> None:
+        """A slow reader skips to the newest list, so nothing queues. An empty list is the last."""
+        await stream.recv_message()
+        while True:
+            changed.clear()
+            await stream.send_message(listing := self._listing)
+            if not listing.devices:
+                return
+            await changed.wait()
+
+    async def _get_options(self, _: pb.Empty) -> pb.DevicePluginOptions:
+        return self.options
+
+    async def _get_preferred(
+        self, request: pb.PreferredAllocationRequest
+    ) -> pb.PreferredAllocationResponse:
+        reply = pb.PreferredAllocationResponse()
+        for asked in request.containers:
+            choice = Choice(
+                asked.available_ids[:], asked.must_include_ids[:], asked.allocation_size
+            )
+            reply.containers.add(ids=self._prefer(choice))
+        return reply
+
+    def _prefer(self, choice: Choice) -> Sequence[str]:
+        if self._hooks.prefer is None:
+            return choice.must_include
+        try:
+            ids = self._hooks.prefer(self.resource, choice)
+        except Exception:  # an error would fail the pod, but the kubelet fills up a short answer
+            log.exception("%s: no preferred devices", self.resource.name)
+            return choice.must_include
+        log.debug("%s: prefer %s of %d free", self.resource.name, ids, len(choice.available))
+        return ids
+
+    async def _allocate(self, request: pb.AllocateRequest) -> pb.AllocateResponse:
+        reply = pb.AllocateResponse()
+        for asked in request.containers:
+            grant = Grant.of(map(self._usable_device, asked.ids))
+            if self._hooks.after_allocate:
+                grant = self._hooks.after_allocate(self.resource, grant)
+            log.debug("%s: allocated %s: %s", self.resource.name, asked.ids, grant.nodes)
+            _fill(reply.containers.add(), grant)
+        return reply
+
+    def _usable_device(self, device_id: str) -> Device:
+        position = self.resource.positions.get(device_id)
+        if position is not None and self.resource.devices[position].healthy:
+            return self.resource.devices[position]
+        state = "non-existing" if position is None else "unhealthy"
+        message = f"Invalid allocation request with {state} device {device_id}"
+        log.warning("%s: %s", self.resource.name, message)
+        raise GRPCError(Status.UNKNOWN, message)
+
+
+def _listing(resource: Resource) -> pb.ListAndWatchResponse:
+    listing = pb.ListAndWatchResponse()
+    add = listing.devices.add
+    for device in resource.devices:
+        health = api.HEALTHY if device.healthy else api.UNHEALTHY
+        # The kubelet takes an empty topology for "fits on no node", and none for "fits anywhere".
+        nodes = [pb.NUMANode(id=node) for node in device.numa]
+        topology = pb.TopologyInfo(nodes=nodes) if nodes else None
+        for device_id in device.ids:
+            add(id=device_id, health=health, topology=topology)
+    if listing.ByteSize() > api.MAX_MESSAGE_BYTES:
+        log.warning(
+            "%s: the kubelet will refuse a list of %d devices, which is over 4 MiB: share less",
+            resource.name,
+            len(listing.devices),
+        )
+    return listing
+
+
+def _fill(reply: pb.ContainerAllocateResponse, grant: Grant) -> None:
+    for node in grant.nodes:
+        reply.devices.add(container_path=node, host_path=node, permissions="rw")
+    for mount in grant.mounts:
+        reply.mounts.add(container_path=mount, host_path=mount, read_only=True)
+    for name in grant.cdi_names:
+        reply.cdi_devices.add(name=name)
+    for name, value in grant.env.items():
+        reply.envs[name] = value

@@ -1,0 +1,50 @@
+"""The daemons' log: klog's line format on standard error, with nothing said twice in a row.
+
+A record may carry `extra={"topic": KEY}`. It is then dropped if it repeats the last record on that
+topic, unless it also has `"repeat": True`. So a loop can report what it finds on every pass.
+"""
+
+import logging
+import time
+
+from closeknit.model import wording
+
+_DEBUG_VERBOSITY = 2
+
+
+class OncePerTopic(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: dict[object, str] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (topic := getattr(record, "topic", None)) is None:
+            return True
+        previous, self._last[topic] = self._last.get(topic), record.getMessage()
+        return previous != self._last[topic] or hasattr(record, "repeat")
+
+
+class _KlogFormatter(logging.Formatter):
+    def __init__(self, headers: bool) -> None:
+        super().__init__()
+        self._headers = headers
+
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        text = wording.printable(record.message)
+        if not self._headers:
+            return text
+        severity = {logging.WARNING: "W", logging.ERROR: "E"}.get(record.levelno, "I")
+        moment = time.strftime("%m%d %H:%M:%S", time.localtime(record.created))
+        return (
+            f"{severity}{moment}.{int(record.created % 1 * 1e6):06} {record.process:7} "
+            f"{record.filename}:{record.lineno}] {text}"
+        )
+
+
+def start_logging(verbosity: int = 0, headers: bool = True) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_KlogFormatter(headers))
+    handler.addFilter(OncePerTopic())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    level = logging.DEBUG if verbosity >= _DEBUG_VERBOSITY else logging.INFO
+    logging.getLogger("closeknit").setLevel(level)
