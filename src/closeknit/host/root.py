@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from closeknit.formats import snapshot_manifest
 from closeknit.host.files.folder import Folder
 from closeknit.host.files.tree import Tree
 from closeknit.model.errors import InputError
@@ -18,6 +19,8 @@ class Root:
         self.name = name
         self._moved = moved
         self._tree = _load_tree(name)
+        # Read at once, so that nothing goes on to misread a snapshot of a newer format.
+        self.manifest = snapshot_manifest.decode(self.look().read(snapshot_manifest.PATH), name)
 
     @property
     def on_disk(self) -> bool:
@@ -62,7 +65,5 @@ def _without_wrapper(tree: Tree) -> Tree:
     if tree.resolve("/sys") is None:
         for wrapper in tree.names("/"):
             if tree.resolve(f"/{wrapper}/sys"):
-                for name in tree.names(f"/{wrapper}"):
-                    tree.add_link(f"/{name}", f"{wrapper}/{name}")
-                break
+                return tree.below(f"/{wrapper}")
     return tree

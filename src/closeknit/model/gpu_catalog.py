@@ -23,6 +23,7 @@ _INTEL_MODELS = {
     0x0BDB: "Max 1100",
     0x56C0: "Flex 170",
     0x56C1: "Flex 140",
+    0x56C2: "Flex 170V",
     0x5690: "Arc A770M",
     0x5691: "Arc A730M",
     0x5692: "Arc A550M",

@@ -2,8 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+
+from msgspec.structs import replace
 
 from closeknit.host.discovery import sysfs
 from closeknit.host.discovery.sysfs import CPU_DIR
@@ -37,8 +39,19 @@ def read_cpuinfo(files: Files) -> CpuInfo:
     return {cpu: info for cpu, info in numbered if cpu is not None}
 
 
-def read_cores(files: Files, online: CpuSet, cpuinfo: CpuInfo) -> tuple[Core, ...]:
+def read_cores(
+    files: Files, online: CpuSet, cpuinfo: CpuInfo, l2_caches: Sequence[Cache]
+) -> tuple[Core, ...]:
+    cores = _read_cores(files, online, cpuinfo)
     efficient = _efficient_cpus(files, online)
+    if efficient is None:
+        efficient = _efficient_by_shape(cores, l2_caches)
+    return tuple(
+        replace(core, kind=CoreKind.EFFICIENT) if core.cpus <= efficient else core for core in cores
+    )
+
+
+def _read_cores(files: Files, online: CpuSet, cpuinfo: CpuInfo) -> list[Core]:
     threads: dict[tuple[str, str], CpuSet] = defaultdict(CpuSet)
     for cpu in online:
         if "core id" in (info := cpuinfo.get(cpu, {})):
@@ -58,12 +71,12 @@ def read_cores(files: Files, online: CpuSet, cpuinfo: CpuInfo) -> tuple[Core, ..
                 ),
                 die=sysfs.number(files, f"{folder}/die_id") or 0,
                 cluster=sysfs.number(files, f"{folder}/cluster_id"),
-                kind=CoreKind.EFFICIENT if cpu in efficient else CoreKind.PERFORMANCE,
+                kind=CoreKind.PERFORMANCE,
                 cpus=siblings & left | CpuSet.of([cpu]),
             )
         )
         left -= cores[-1].cpus
-    return tuple(cores)
+    return cores
 
 
 def _first_known(from_sysfs: int | None, from_cpuinfo: str, default: int) -> int:
@@ -105,13 +118,29 @@ def _caches_of(files: Files, cpu: int, level: int) -> Iterator[Cache]:
             yield Cache(sysfs.number(files, f"{folder}/id"), size_bytes, cpus)
 
 
-def _efficient_cpus(files: Files, online: CpuSet) -> CpuSet:
-    if performance := sysfs.ids(files, "/sys/devices/cpu_core", "cpus"):
-        return online - performance
+def _efficient_cpus(files: Files, online: CpuSet) -> CpuSet | None:
+    """Return None if the kernel shows nothing to judge by."""
+    if (atom := sysfs.ids(files, "/sys/devices/cpu_atom", "cpus")) is not None:
+        # The slowest cores of some laptops have a list of their own, so go by the fast ones.
+        performance = sysfs.ids(files, "/sys/devices/cpu_core", "cpus")
+        return atom if performance is None else online - performance
+    found = None
     for attribute in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
         speeds = {cpu: sysfs.number(files, f"{CPU_DIR}/cpu{cpu}/{attribute}") for cpu in online}
         steps = sorted({speed for speed in speeds.values() if speed})
         gap, slow = max(((high / low, low) for low, high in pairwise(steps)), default=(1, 0))
         if gap >= _KIND_GAP:
             return CpuSet.of(cpu for cpu, speed in speeds.items() if speed and speed <= slow)
-    return EMPTY
+        if steps:
+            found = EMPTY
+    return found
+
+
+def _efficient_by_shape(cores: Sequence[Core], l2_caches: Sequence[Cache]) -> CpuSet:
+    """Beside two-thread cores with an L2 each, one-thread cores that share an L2 are efficient."""
+    threaded = {core.cpus for core in cores if len(core.cpus) > 1}
+    if not threaded or not threaded <= {cache.cpus for cache in l2_caches}:
+        return EMPTY
+    return CpuSet.union(
+        cache.cpus for cache in l2_caches if len(cache.cpus) > 1 and cache.cpus not in threaded
+    )

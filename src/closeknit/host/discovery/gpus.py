@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import dropwhile
 from posixpath import basename, dirname
 
 from msgspec import Struct
@@ -17,12 +16,14 @@ from closeknit.host.discovery.sysfs import (
     NVIDIA_DIR,
     PCI_DIR,
 )
-from closeknit.model import gpu_catalog
+from closeknit.model import gpu_catalog, wording
 from closeknit.model.files import Files
 from closeknit.model.gpu import INTEL, NVIDIA, Gpu, GpuKind, Platform, Sriov, SriovRole
 from closeknit.model.idset import MAX_ID
 
 _ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")  # VMD has long domains
+_PCI_STEP = re.compile(rf"pci[0-9a-f]{{4,8}}:[0-9a-f]{{2}}|{_ADDRESS.pattern}")
+_RENDER = re.compile(r"renderD[0-9]+")
 _UEVENT_ID = re.compile(r"([0-9A-Fa-f]{4}):([0-9A-Fa-f]{4})")
 _TILE = re.compile(r"tile[0-9]+")
 _DISPLAY_CLASS = 0x03
@@ -51,10 +52,9 @@ def find_places(files: Files) -> list[Place]:
     places = {place.address or place.card: place for place in _cards(files)}
     for address in files.names(PCI_DIR):
         folder = f"{PCI_DIR}/{address}"
-        if (
-            address in places
-            or (sysfs.number(files, f"{folder}/class") or 0) >> 16 != _DISPLAY_CLASS
-        ):
+        if address in places or not _ADDRESS.fullmatch(address):
+            continue
+        if (sysfs.number(files, f"{folder}/class") or 0) >> 16 != _DISPLAY_CLASS:
             continue
         cards = [f"card{number}" for number in sysfs.numbered(files, f"{folder}/drm", "card")]
         # Where class/drm is there at all, a card that it lacks is on its way in or out.
@@ -69,19 +69,25 @@ def _cards(files: Files) -> Iterator[Place]:
         real = files.resolve(f"{DRM_DIR}/{card}") or ""
         parent = dirname(dirname(real)) if real.endswith(f"/drm/{card}") else ""
         folder = files.resolve(f"{real}/device") or parent
-        if not real or files.text(f"{folder}/vendor") is None:
+        if not real or files.resolve(f"{folder}/vendor") is None:
             continue  # simpledrm and the like
-        slot = sysfs.fields(files.text(f"{folder}/uevent"), "=").get("PCI_SLOT_NAME", "")
-        address = next(filter(_ADDRESS.fullmatch, (basename(folder), slot, basename(parent))), None)
+        address = next(filter(_ADDRESS.fullmatch, _addresses(files, folder, parent)), None)
         path = _pci_path(parent) or _pci_path(folder)
         if address or not basename(folder).startswith("virtio"):
             yield Place(folder, address, path, card)
 
 
+def _addresses(files: Files, folder: str, parent: str) -> Iterator[str]:
+    """Yield what may be a card's address. In a copy without links, only uevent has it."""
+    yield basename(folder)
+    yield sysfs.fields(files.text(f"{folder}/uevent"), "=").get("PCI_SLOT_NAME", "")
+    yield basename(parent)
+
+
 def _pci_path(real: str | None) -> tuple[str, ...]:
     if real is None or real.startswith(PCI_DIR):
         return ()
-    return tuple(dropwhile(lambda part: not part.startswith("pci"), real.split("/")))
+    return tuple(filter(_PCI_STEP.fullmatch, real.split("/")))
 
 
 def _read_gpu(files: Files, place: Place, links: Mapping[str | None, list[str]]) -> Gpu:
@@ -104,9 +110,9 @@ def _read_gpu(files: Files, place: Place, links: Mapping[str | None, list[str]])
         vendor=vendor,
         device=device,
         pci_class=pci_class,
-        driver=basename(files.link(f"{folder}/driver") or uevent.get("DRIVER", "")) or None,
+        driver=_link_name(files, f"{folder}/driver") or uevent.get("DRIVER") or None,
         card=place.card,
-        render=next((name for name in drm if name.startswith("renderD")), None),
+        render=next(filter(_RENDER.fullmatch, drm), None),
         numa_node=numa_node if numa_node is not None and numa_node <= MAX_ID else None,
         kind=kind,
         model=gpu_catalog.model_name(vendor, device) or _stated_model(files, place, vendor),
@@ -129,6 +135,11 @@ def _read_gpu(files: Files, place: Place, links: Mapping[str | None, list[str]])
             for name in files.names(f"{folder}/{entry}/mei")
         ),
     )
+
+
+def _link_name(files: Files, path: str) -> str | None:
+    # A file name need not be UTF-8, which JSON and protobuf insist on.
+    return wording.printable(basename((files.link(path) or "").rstrip("/"))) or None
 
 
 def _identity(
@@ -173,7 +184,7 @@ def _memory(files: Files, place: Place, gts: list[str], tiles: list[str]) -> int
 
 def _sriov(files: Files, folder: str, entries: list[str]) -> Sriov | None:
     if "physfn" in entries:
-        return Sriov(SriovRole.VF, parent=basename(files.link(f"{folder}/physfn") or "") or None)
+        return Sriov(SriovRole.VF, parent=_link_name(files, f"{folder}/physfn"))
     if "sriov_numvfs" not in entries and "sriov_totalvfs" not in entries:
         return None
     enabled = sysfs.number(files, f"{folder}/sriov_numvfs") or 0

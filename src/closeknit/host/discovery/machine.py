@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from closeknit.formats import snapshot_manifest
 from closeknit.host.discovery import cpus, gpu_memory, numa, sysfs
 from closeknit.host.discovery.gpus import read_gpus
 from closeknit.host.root import Root
@@ -16,7 +15,8 @@ def discover_machine(root: Root) -> Machine:
     files = root.look()
     online, offline = cpus.read_online(files)
     cpuinfo = cpus.read_cpuinfo(files)
-    cores = cpus.read_cores(files, online, cpuinfo)
+    l2_caches = cpus.read_caches(files, online, level=2)
+    cores = cpus.read_cores(files, online, cpuinfo, l2_caches)
     packages, dies = cpus.group_cores(cores)
     return Machine(
         cpu_model=cpuinfo.get(online.first, {}).get("model name"),
@@ -26,7 +26,7 @@ def discover_machine(root: Root) -> Machine:
         packages=packages,
         dies=dies,
         cores=cores,
-        l2_caches=cpus.read_caches(files, online, level=2),
+        l2_caches=l2_caches,
         l3_caches=cpus.read_caches(files, online, level=3),
         numa_nodes=numa.read_nodes(files, online),
         gpus=gpus,
@@ -35,15 +35,13 @@ def discover_machine(root: Root) -> Machine:
 
 def discover_gpus(root: Root) -> tuple[Gpu, ...]:
     """Read the GPUs, with the memory that only the driver (or a snapshot of its answer) tells."""
-    files = root.look()
-    manifest = snapshot_manifest.decode(files.read(snapshot_manifest.PATH), root.name)
 
     def memory_of(gpu: Gpu) -> int | None:
-        if known := gpu.memory_bytes or manifest.gpu_memory_bytes.get(gpu.key):
+        if known := gpu.memory_bytes or root.manifest.gpu_memory_bytes.get(gpu.key):
             return known
         if gpu.kind is GpuKind.INTEGRATED or gpu.driver not in ("i915", "xe") or not gpu.nodes:
             return None
         node = root.locate(gpu.nodes[-1])  # the render node, which needs fewer rights
         return gpu_memory.query_node(node, gpu.driver) if node else None
 
-    return tuple(replace(gpu, memory_bytes=memory_of(gpu)) for gpu in read_gpus(files))
+    return tuple(replace(gpu, memory_bytes=memory_of(gpu)) for gpu in read_gpus(root.look()))

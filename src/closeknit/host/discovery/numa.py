@@ -60,10 +60,8 @@ def _memory_total(files: Files, meminfo: str) -> int | None:
 def _huge_pages(files: Files, folder: str) -> dict[int, int]:
     pages = {}
     for name in files.names(folder):
-        match, count = (
-            _HUGE_PAGES.fullmatch(name),
-            sysfs.number(files, f"{folder}/{name}/nr_hugepages"),
-        )
+        match = _HUGE_PAGES.fullmatch(name)
+        count = sysfs.number(files, f"{folder}/{name}/nr_hugepages")
         if match and count is not None:
             pages[int(match[1]) << 10] = count
     return dict(sorted(pages.items()))
@@ -80,7 +78,7 @@ def _distances(files: Files, node: int, node_ids: Sequence[int]) -> dict[int, in
 
 
 def _with_memory_kinds(files: Files, nodes: Sequence[NumaNode]) -> tuple[NumaNode, ...]:
-    stated = dict(_stated_kinds(files))
+    stated = dict(_stated_kinds(files, nodes))
     dram = [node for node in nodes if node.cpus and node.memory_bytes and node.id not in stated]
 
     def kind_of(node: NumaNode) -> MemoryKind:
@@ -95,15 +93,21 @@ def _with_memory_kinds(files: Files, nodes: Sequence[NumaNode]) -> tuple[NumaNod
     return tuple(replace(node, memory_kind=kind_of(node)) for node in nodes)
 
 
-def _stated_kinds(files: Files) -> Iterator[tuple[int | None, MemoryKind | None]]:
+def _stated_kinds(
+    files: Files, nodes: Sequence[NumaNode]
+) -> Iterator[tuple[int | None, MemoryKind | None]]:
     """Yield what drivers say of nodes. A kind of None is special memory of an unstated sort."""
+    beside_cpus = {node.id: node.memory_bytes or 0 for node in nodes if node.cpus}
     for name in files.names(DAX_DIR):
         device = f"{DAX_DIR}/{name}"
-        if (files.link(f"{device}/driver") or "").endswith("/kmem"):
-            path = files.resolve(device) or ""
-            cxl = MemoryKind.CXL if "/dax_region" in path else None
-            kind = MemoryKind.PMEM if "/ndbus" in path else cxl
-            yield sysfs.number(files, f"{device}/target_node"), kind
+        node, size = (sysfs.number(files, f"{device}/{fact}") for fact in ("target_node", "size"))
+        if node is None or not (files.link(f"{device}/driver") or "").endswith("/kmem"):
+            continue
+        if size is not None and 2 * size < beside_cpus.get(node, 0):
+            continue  # a little special memory that was added to an ordinary node
+        path = files.resolve(device) or ""
+        cxl = MemoryKind.CXL if "/dax_region" in path else None
+        yield node, MemoryKind.PMEM if "/ndbus" in path else cxl
     for address in files.names(NVIDIA_DIR):
         status = sysfs.fields(files.text(f"{NVIDIA_DIR}/{address}/numa_status"), ":")
         yield sysfs.to_number(status.get("Node")), MemoryKind.GPU

@@ -8,7 +8,7 @@ import tarfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, Self, cast
 
 from closeknit.host.files.linked import MAX_FILE_BYTES
 from closeknit.host.files.tree import Tree
@@ -52,13 +52,27 @@ class _Metered:
         return chunk
 
 
+class _Member(tarfile.TarInfo):
+    """tarfile takes a cut or damaged header for the archive's end, which would give half a node."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(str(error)) from error
+
+
 def unpack(path: Path) -> Tree:
     try:
         with path.open("rb") as file:
             magic = file.peek(8)
             openers = (opener for start, opener in _OPENERS.items() if magic.startswith(start))
             stream = _Metered(next(openers, lambda plain: plain)(file))
-            with tarfile.open(fileobj=cast("IO[bytes]", stream), mode="r|") as archive:
+            source = cast("IO[bytes]", stream)
+            with tarfile.open(fileobj=source, mode="r|", tarinfo=_Member) as archive:
                 tree = _read_members(archive)
             while stream.read(1 << 16):  # the checksum comes last
                 pass
@@ -75,6 +89,7 @@ def unpack(path: Path) -> Tree:
         OSError,
         ValueError,
         RecursionError,
+        MemoryError,
     ) as error:
         problem = f"is not a whole .tar, .tar.gz or .tar.xz archive ({error})"
         raise InputError(str(path), problem, _CURE) from error

@@ -9,6 +9,8 @@ from closeknit.host.files.linked import MAX_FILE_BYTES, LinkedFiles
 from closeknit.model import wording
 from closeknit.model.errors import InputError
 
+_HIDDEN = 1  # in place of a mode that we may not learn; opening the file tells why
+
 
 class Folder(LinkedFiles):
     def __init__(self, root: Path, moved: Mapping[str, Path] | None = None) -> None:
@@ -16,6 +18,7 @@ class Folder(LinkedFiles):
         super().__init__()
         self._root = os.path.abspath(root).rstrip("/")
         self._moved = {inner: os.path.realpath(outer) for inner, outer in (moved or {}).items()}
+        self._modes: dict[str, int] = {}
 
     def locate(self, path: str) -> Path:
         """Return where a path of the node is, or would be, for this process."""
@@ -27,7 +30,21 @@ class Folder(LinkedFiles):
                 return outer + real.removeprefix(inner)
         return self._root + real or "/"
 
+    def _mode_at(self, real: str) -> int:
+        """Ask once what a path is, since a scan's time goes on system calls. 0 is for missing."""
+        if (mode := self._modes.get(real)) is None:
+            try:
+                mode = os.lstat(self._outer(real) if real else f"{self._root}/").st_mode
+            except (FileNotFoundError, NotADirectoryError, ValueError):
+                mode = 0
+            except OSError:
+                mode = _HIDDEN
+            self._modes[real] = mode
+        return mode
+
     def _link_at(self, real: str) -> str | None:
+        if not stat.S_ISLNK(self._mode_at(real)):
+            return None
         try:
             target = os.readlink(self._outer(real))
         except (OSError, ValueError):
@@ -36,11 +53,13 @@ class Folder(LinkedFiles):
         return target.removeprefix(self._root) if target.startswith(f"{self._root}/") else target
 
     def _read_at(self, real: str) -> bytes | None:
+        if not (mode := self._mode_at(real)):
+            return None
         path = self._outer(real)
+        # Opening a device can wake it, and opening a pipe can block.
+        if mode != _HIDDEN and not stat.S_ISREG(mode):
+            raise InputError(path, "is not a regular file", "Check the path")
         try:
-            # Opening a device can wake it, and opening a pipe can block.
-            if not stat.S_ISREG(os.stat(path).st_mode):
-                raise InputError(path, "is not a regular file", "Check the path")
             return _read_bounded(path)
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
@@ -55,7 +74,7 @@ class Folder(LinkedFiles):
             return []
 
     def _exists_at(self, real: str) -> bool:
-        return os.path.lexists(self._outer(real))
+        return self._mode_at(real) not in (0, _HIDDEN)
 
 
 def _read_bounded(path: str) -> bytes:

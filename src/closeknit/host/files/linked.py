@@ -6,15 +6,19 @@ from closeknit.model.errors import InputError
 
 MAX_FILE_BYTES = 16 << 20
 _MAX_LINKS = 40  # the kernel's limit too
+_PADDING = "\0\t\r\n \ufeff"  # some old kernels end an attribute with a NUL
 
 
 class LinkedFiles(ABC):
     """`Files` over four primitives that are only ever given paths with no link in them.
 
-    Folders are resolved once, so an instance is one look at the node: take another to look again.
+    Paths are looked up once, so an instance is one look at the node: take another to look again.
     """
 
     def __init__(self) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
         self._folders: dict[str, str | None] = {"": ""}
 
     @abstractmethod
@@ -38,10 +42,7 @@ class LinkedFiles(ABC):
             content = self.read(path)
         except InputError:
             return None
-        # Some old kernels end an attribute with a NUL.
-        return (
-            None if content is None else content.decode("utf-8-sig", "replace").strip("\0\t\r\n ")
-        )
+        return None if content is None else content.decode(errors="replace").strip(_PADDING)
 
     def names(self, path: str) -> list[str]:
         real = self._follow_folder(path.rstrip("/"))
@@ -53,7 +54,7 @@ class LinkedFiles(ABC):
         return None if real is None else self._link_at(f"{real}/{name}")
 
     def resolve(self, path: str) -> str | None:
-        real = self._follow(path)
+        real = self._follow_folder(path)
         return None if real is None or not self._exists_at(real) else real or "/"
 
     def _follow_folder(self, path: str) -> str | None:
@@ -72,8 +73,12 @@ class LinkedFiles(ABC):
                 real = real.rpartition("/")[0]
             elif name in ("", "."):
                 continue
-            elif (target := self._link_at(f"{real}/{name}")) is None:
-                real = f"{real}/{name}"
+            elif (step := f"{real}/{name}") in self._folders and pending:
+                real = self._folders[step]
+            elif (target := self._link_at(step)) is None:
+                real = step
+                if pending:
+                    self._folders[step] = step
             elif (links := links + 1) > _MAX_LINKS:
                 return None
             else:

@@ -27,6 +27,7 @@ class Tree(LinkedFiles):
     def add_link(self, path: str, target: str) -> None:
         self._enter(path)
         self.links[path] = target
+        self._forget()
 
     def add_attributes(self, folder: str, /, **values: object) -> None:
         self.add_folder(folder)
@@ -35,6 +36,20 @@ class Tree(LinkedFiles):
 
     def add_relative_link(self, path: str, target: str) -> None:
         self.add_link(path, posixpath.relpath(target, posixpath.dirname(path)))
+
+    def below(self, top: str) -> "Tree":
+        """Return one folder as a root of its own."""
+        tree, inside = Tree(), f"{top}/"
+        for path in self.folders:
+            if path.startswith(inside):
+                tree.add_folder(path.removeprefix(top))
+        for path, content in self.contents.items():
+            if path.startswith(inside):
+                tree.add_file(path.removeprefix(top), content)
+        for path, target in self.links.items():
+            if path.startswith(inside):
+                tree.add_link(path.removeprefix(top), target)
+        return tree
 
     def write_to(self, root: Path) -> None:
         """Lay the tree out on disk. Not for a tree that came from an archive: links are trusted."""

@@ -1,0 +1,89 @@
+"""Every form of root gives the same files, and none gives a file from outside it."""
+
+import os
+import tarfile
+
+import pytest
+
+from closeknit import CloseknitError, read_machine
+from closeknit.host.files.archive import unpack
+from closeknit.host.files.folder import Folder
+from closeknit.host.files.linked import MAX_FILE_BYTES
+from closeknit.host.files.tree import Tree
+from closeknit.host.samples.catalog import SAMPLES, build_sample
+from tests.host.trees import as_archive, as_folder, gpu, tree_with
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_folder_archive_and_sample_are_equal(name, tmp_path):
+    tree, machine = build_sample(name), read_machine(f"sample:{name}")
+    assert read_machine(as_folder(tree, tmp_path / "node")) == machine
+    assert read_machine(as_archive(tree, tmp_path / "node.tar.gz")) == machine
+
+
+@pytest.mark.parametrize("wrapper", [".", "node", "pci0000:00"])
+def test_a_folder_packed_by_hand(wrapper, tmp_path):
+    folder = as_folder(tree_with(gpu()), tmp_path / "node")
+    with tarfile.open(tmp_path / "node.tar", "w") as archive:
+        archive.add(folder, wrapper)
+    assert read_machine(tmp_path / "node.tar") == read_machine(folder)
+
+
+@pytest.fixture(params=["tree", "folder", "archive"])
+def files(request, tmp_path):
+    (tmp_path / "outside").write_text("secret")
+    tree = Tree()
+    tree.add_attributes("/sys/a/b", value="inside")
+    for name, target in {
+        "self": "self",
+        "ping": "pong",
+        "pong": "ping/deeper",
+        "up": "../../outside",
+        "absolute": f"{tmp_path}/outside",
+        "above": "../../../..",
+        "own": "/sys/a/b",
+    }.items():
+        tree.add_link(f"/sys/{name}", target)
+    if request.param == "folder":
+        return Folder(as_folder(tree, tmp_path / "node"))
+    return tree if request.param == "tree" else unpack(as_archive(tree, tmp_path / "node.tar"))
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/sys/self", "/sys/ping/x", "/sys/up", "/sys/absolute", "/sys/above/outside", "/../outside"],
+)
+def test_links_that_loop_or_leave_lead_nowhere(files, path):
+    assert (files.read(path), files.resolve(path), files.names(path)) == (None, None, [])
+
+
+def test_links_are_followed_as_on_the_node(files):
+    assert files.text("/sys/own/value") == files.text("/sys/above/sys/a/b/value") == "inside"
+    assert files.resolve("/sys/own/..") == "/sys/a"
+    assert files.names("/sys/above") == ["sys"]
+    assert (files.link("/sys/up"), files.link("/sys/a")) == ("../../outside", None)
+
+
+def test_a_part_of_the_node_may_lie_elsewhere(tmp_path):
+    as_folder(tree_with(gpu()), tmp_path / "host")
+    files = Folder(tmp_path / "empty", {"/sys": tmp_path / "host/sys"})
+    assert files.text("/sys/class/drm/card0/device/vendor") == "0x8086"
+    assert files.resolve("/dev/dri") is None
+
+
+def test_pipes_and_huge_files_are_not_read(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate(MAX_FILE_BYTES + 1)
+    for path, problem in (("/pipe", "not a regular file"), ("/huge", "larger than 16 MiB")):
+        assert Folder(tmp_path).text(path) is None
+        with pytest.raises(CloseknitError, match=problem):
+            Folder(tmp_path).read(path)
+
+
+def test_a_tree_sees_a_link_that_is_added_late():
+    tree = Tree()
+    tree.add_attributes("/a", value=1)
+    assert tree.text("/b/value") is None
+    tree.add_link("/b", "a")
+    assert tree.text("/b/value") == "1"
