@@ -1,0 +1,25 @@
+"""`closeknit topology`: show the machine."""
+
+import click
+
+from closeknit.cli.common import Command, output_option, root_option
+
+
+@click.command("topology", cls=Command)
+@root_option
+@output_option
+def command(root: str, output: str) -> None:
+    """Show the machine: packages, NUMA nodes, CPUs, memory and GPUs."""
+    from closeknit.queries.machine import read_machine
+
+    machine = read_machine(root)
+    if output == "json":
+        from closeknit.render.json_output import to_json
+        from closeknit.render.topology_json import machine_document
+
+        click.echo(to_json(machine_document(machine)))
+    else:
+        from closeknit.render.console import draw
+        from closeknit.render.topology_text import machine_tree
+
+        draw(machine_tree(machine))
