@@ -16,6 +16,7 @@ from closeknit.model.files import Files
 
 _CPU = f"{sysfs.CPU_DIR}/cpu[0-9]*"
 _NODE = f"{sysfs.NODE_DIR}/node[0-9]*"
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 # Folder pattern -> the attributes to take from it.
 _MACHINE = {
@@ -33,7 +34,7 @@ _MACHINE = {
     f"{_NODE}/access[01]/initiators": "read_bandwidth",
     f"{_NODE}/hugepages/*": "nr_hugepages free_hugepages",
     "/sys/kernel/mm/hugepages/*": "nr_hugepages free_hugepages",
-    f"{sysfs.DAX_DIR}/*": "target_node",
+    f"{sysfs.DAX_DIR}/*": "target_node size",
     f"{sysfs.DAX_DIR}/*/driver": "",
     f"{sysfs.NVIDIA_DIR}/*": "numa_status",
     sysfs.DRM_DIR: "",
@@ -44,7 +45,7 @@ _MACHINE = {
 }
 _EACH_GPU = {
     "": (
-        "vendor device class uevent numa_node local_cpulist sriov_numvfs sriov_totalvfs "
+        "vendor device class numa_node local_cpulist sriov_numvfs sriov_totalvfs "
         "product_name mem_info_vram_total"
     ),
     "/driver": "",
@@ -53,9 +54,10 @@ _EACH_GPU = {
     "/tile[0-9]*": "physical_vram_size_bytes",
     "/*.mei-*/mei/*": "",
 }
+_UEVENT_LINES = r"(DRIVER|PCI_CLASS|PCI_ID|PCI_SLOT_NAME)="
 # File pattern -> the lines to keep.
 _FILTERED = {
-    "/proc/cpuinfo": r"$|(processor|model name|physical id|core id)\s*:",
+    "/proc/cpuinfo": r"\s*$|(processor|model name|physical id|core id)\s*:",
     "/proc/meminfo": r"MemTotal:",
     f"{sysfs.NVIDIA_DIR}/*/information": r"Model:",
     gpus.capabilities_path("card[0-9]*"): r"(platform|gen|graphics version|media version):",
@@ -71,15 +73,32 @@ def copy_hardware(files: Files) -> Tree:
         copier.route(f"{sysfs.PCI_DIR}/{place.address}")
         for pattern, names in _EACH_GPU.items():
             copier.attributes(_expand(files, place.folder, pattern), names.split())
+        copier.lines(f"{place.folder}/uevent", _UEVENT_LINES)
     for pattern, wanted in _FILTERED.items():
         for path in _expand(files, "", pattern):
-            lines = (files.text(path) or "").splitlines()
-            copier.file(path, "".join(f"{line}\n" for line in lines if re.match(wanted, line)))
+            copier.lines(path, wanted)
     for path in _expand(files, sysfs.DRI_DIR, "/[cr]*"):
         copier.file(path, "")  # that a device node exists is all that matters
     for path in _expand(files, sysfs.BY_PATH_DIR, "/*"):
         copier.route(path)
-    return copier.tree
+    return _without_uuids(copier.tree)
+
+
+def _without_uuids(tree: Tree) -> Tree:
+    """Hyper-V names a folder above each passed-through GPU by a UUID."""
+    aliases: dict[str, str] = {}
+
+    def renamed(path: str) -> str:
+        return _UUID.sub(lambda found: aliases.setdefault(found[0], f"uuid{len(aliases)}"), path)
+
+    clean = Tree()
+    for path in tree.folders:
+        clean.add_folder(renamed(path))
+    for path, content in tree.contents.items():
+        clean.add_file(renamed(path), content)
+    for path, target in tree.links.items():
+        clean.add_link(renamed(path), renamed(target))
+    return clean
 
 
 def _expand(files: Files, folder: str, pattern: str) -> Iterator[str]:
@@ -90,9 +109,8 @@ def _expand(files: Files, folder: str, pattern: str) -> Iterator[str]:
     if "*" in part or "[" in part:
         names = [name for name in files.names(folder) if fnmatchcase(name, part)]
     else:
-        names = (
-            [part] if files.link(f"{folder}/{part}") or files.resolve(f"{folder}/{part}") else []
-        )
+        path = f"{folder}/{part}"
+        names = [part] if files.link(path) or files.resolve(path) else []
     for name in names:
         yield from _expand(files, f"{folder}/{name}", slash + rest)
 
@@ -115,6 +133,10 @@ class _Copier:
                     continue  # the reader would take it as missing too
                 if content is not None:
                     self.file(f"{folder}/{name}", content.decode(errors="replace"))
+
+    def lines(self, path: str, wanted: str) -> None:
+        lines = (self._files.text(path) or "").splitlines()
+        self.file(path, "".join(f"{line}\n" for line in lines if re.match(wanted, line)))
 
     def file(self, path: str, text: str) -> None:
         if real := self._files.resolve(path):

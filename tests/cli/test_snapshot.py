@@ -1,0 +1,158 @@
+import json
+import sys
+import tarfile
+
+import pytest
+
+from closeknit import CloseknitError, read_machine
+from closeknit.formats.snapshot_manifest import FORMAT, PATH
+from closeknit.host.discovery.sysfs import CPU_DIR, DRM_DIR, NODE_DIR, NVIDIA_DIR
+from closeknit.host.files.archive import unpack
+from closeknit.host.files.tree import Tree
+from closeknit.host.root import Root
+from closeknit.host.samples.catalog import SAMPLES
+from tests.host.trees import SLOT, as_archive, as_folder, gpu, tree_with, without
+from tests.support.cli import closeknit
+
+LIVE = pytest.param("/", marks=pytest.mark.skipif(sys.platform != "linux", reason="needs sysfs"))
+
+
+def snapshot(root, file):
+    result = closeknit("snapshot", file, "--root", root)
+    assert (result.exit_code, result.stdout) == (0, ""), result.stderr
+    return file
+
+
+@pytest.mark.parametrize("root", [LIVE, *(f"sample:{name}" for name in SAMPLES)])
+def test_a_snapshot_reads_as_its_source(root, tmp_path):
+    first = snapshot(root, tmp_path / "first.tar")
+    assert read_machine(first) == read_machine(root)
+    assert snapshot(first, tmp_path / "second.tar").read_bytes() == first.read_bytes()
+
+
+def test_a_snapshot_may_be_unpacked(tmp_path):
+    with tarfile.open(snapshot("sample:mixed", tmp_path / "node.tar")) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path / "node")
+    assert read_machine(tmp_path / "node") == read_machine("sample:mixed")
+
+
+def hand_made_tree():
+    tree = Tree()
+    tree.add_attributes(f"{DRM_DIR}/card0/device", vendor="0x8086")
+    tree.add_folder(f"{DRM_DIR}/card0/device/drm/card0")
+    tree.add_file("/dev/dri/card0", b"")
+    return tree
+
+
+def tree_with_odd_links():
+    tree = without(tree_with(gpu()), "/dev/dri/renderD128", "/sys/bus/pci/drivers")
+    tree.add_link("/dev/dri/by-path/loop", "loop")
+    tree.add_link(f"{DRM_DIR}/card5", "../../../../../../nowhere")
+    return tree
+
+
+@pytest.mark.parametrize(
+    "build", [hand_made_tree, tree_with_odd_links, lambda: without(tree_with(), NODE_DIR)]
+)
+def test_odd_trees_read_the_same(build, tmp_path):
+    folder = as_folder(build(), tmp_path / "node")
+    assert read_machine(snapshot(folder, tmp_path / "node.tar")) == read_machine(folder)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "start"), [(".tar", b"closeknit"), (".tar.gz", b"\x1f\x8b"), (".tar.xz", b"\xfd7z")]
+)
+def test_the_suffix_chooses_the_packing(tmp_path, suffix, start):
+    file = snapshot("sample:laptop", tmp_path / f"node{suffix}")
+    assert file.read_bytes().startswith(start)
+    assert read_machine(file) == read_machine("sample:laptop")
+    assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.parametrize(
+    ("sample", "memory"),
+    [("server", {}), ("mixed", {"0000:03:00.0": 16 << 30, "0000:13:00.0": 12 << 30})],
+)
+def test_the_manifest_holds_only_what_files_cannot(tmp_path, sample, memory):
+    manifest = unpack(snapshot(f"sample:{sample}", tmp_path / "node.tar")).read(PATH)
+    assert json.loads(manifest) == {"format": 1, "gpu_memory_bytes": memory}
+
+
+def test_nothing_that_identifies_the_node_gets_in(tmp_path):
+    uuid = "47505500-0001-0000-3130-444531444234"
+    tree = tree_with(
+        gpu(platform="DG2"), gpu(path=f"VMBUS:01/{uuid}/pci0001:00/0001:00:00.0", card=1)
+    )
+    pci, nvidia = f"/sys/devices/{SLOT}", f"{NVIDIA_DIR}/0000:01:00.0"
+    for path in (
+        "/sys/class/dmi/id/product_serial",
+        "/sys/devices/virtual/dmi/id/product_uuid",
+        "/sys/firmware/dmi/tables/DMI",
+        "/sys/class/net/eth0/address",
+        f"{CPU_DIR}/cpu0/topology/ppin",
+        f"{NODE_DIR}/node0/a_future_attribute",
+        *(f"{pci}/{name}" for name in ("serial_number", "unique_id", "vpd", "config")),
+        f"{pci}/drm/card0/card0-DP-1/edid",
+        f"{pci}/drm/card0/error",
+        "/dev/dri/card0",
+        "/dev/disk/by-uuid/SECRET",
+        "/proc/1/environ",
+        "/proc/cmdline",
+        "/etc/machine-id",
+        "/var/lib/kubelet/pki/kubelet.key",
+        "/var/lib/kubelet/pods/SECRET/volumes/token",
+    ):
+        tree.add_file(path, b"SECRET\n")
+    for path, line in {
+        "/proc/cpuinfo": b"Serial\t\t: SECRET\n",
+        f"{pci}/uevent": b"SERIAL=SECRET\n",
+        f"{nvidia}/information": b"Model: Some GPU\nGPU UUID: GPU-SECRET\n",
+        "/sys/kernel/debug/dri/0/i915_capabilities": b"i915.force_probe=SECRET\n",
+    }.items():
+        tree.add_file(path, tree.contents.get(path, b"") + line)
+    folder = as_folder(tree, tmp_path / "SECRET")
+    file = snapshot(folder, tmp_path / "node.tar")
+    for planted in (b"SECRET", uuid.encode(), b"ppin", b"dmi", b"environ"):
+        assert planted not in file.read_bytes()
+    assert read_machine(file) == read_machine(folder)
+
+
+@pytest.mark.parametrize("form", [as_archive, as_folder])
+@pytest.mark.parametrize(
+    ("manifest", "problem"),
+    [
+        (b'{"format": %d, "gpu_memory_bytes": "anything"}' % (FORMAT + 1), "Upgrade closeknit"),
+        (b'{"format": 1, "gpu_memory_bytes": {"a": -1}}', "is damaged"),
+        (b"{", "is damaged"),
+    ],
+)
+def test_a_newer_or_damaged_snapshot_is_refused(tmp_path, form, manifest, problem):
+    tree = Tree()  # a newer format need not even have sys/
+    tree.add_file(PATH, manifest)
+    root = form(tree, tmp_path / "node.tar")
+    for command in (["topology"], ["snapshot", tmp_path / "copy.tar"]):
+        result = closeknit(*command, "--root", root)
+        assert (result.exit_code, result.stdout) == (2, "")
+        assert problem in result.stderr
+    with pytest.raises(CloseknitError, match=problem):
+        Root(str(root))  # which every other command opens too
+
+
+@pytest.mark.parametrize(
+    ("name", "root", "problem"),
+    [
+        ("node.zip", "sample:laptop", "End the name in .tar, .tar.gz or .tar.xz"),
+        ("missing/node.tar", "sample:laptop", "cannot be written (No such file or directory)"),
+        ("folder.tar", "sample:laptop", "cannot be written (Is a directory)"),
+        ("old.tar", "sample:nope", "no such sample"),
+    ],
+)
+def test_a_failure_leaves_everything_as_it_was(tmp_path, name, root, problem):
+    (tmp_path / "folder.tar").mkdir()
+    (tmp_path / "old.tar").write_text("old")
+    result = closeknit("snapshot", tmp_path / name, "--root", root)
+    assert result.exit_code == 2
+    assert problem in result.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["folder.tar", "old.tar"]
+    assert (tmp_path / "old.tar").read_text() == "old"
