@@ -18,7 +18,9 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"closeknit.cli.{cmd_name.replace('-', '_')}").command
+        command: click.Command = import_module(
+            f"closeknit.cli.{cmd_name.replace('-', '_')}"
+        ).command
         return command
 
 

@@ -9,6 +9,7 @@ from closeknit.host.files.linked import MAX_FILE_BYTES, LinkedFiles
 from closeknit.model import wording
 from closeknit.model.errors import InputError
 
+_PARTS = ("/sys", "/proc", "/dev")
 _HIDDEN = 1  # in place of a mode that we may not learn; opening the file tells why
 
 
@@ -17,8 +18,14 @@ class Folder(LinkedFiles):
         """`moved` names parts of the node that lie elsewhere, such as /sys at /host-sys."""
         super().__init__()
         self._root = os.path.abspath(root).rstrip("/")
-        self._moved = {inner: os.path.realpath(outer) for inner, outer in (moved or {}).items()}
+        linked = {part: self._root + part for part in _PARTS if self._is_linked_in(part)}
+        parts = {**linked, **(moved or {})}
+        self._moved = {inner: os.path.realpath(outer) for inner, outer in parts.items()}
         self._modes: dict[str, int] = {}
+
+    def _is_linked_in(self, part: str) -> bool:
+        """No node has a link there, so one is the user's way of putting a root together."""
+        return os.path.islink(self._root + part) and os.path.isdir(self._root + part)
 
     def locate(self, path: str) -> Path:
         """Return where a path of the node is, or would be, for this process."""
@@ -50,7 +57,10 @@ class Folder(LinkedFiles):
         except (OSError, ValueError):
             return None
         # A hand-made tree may spell its absolute links as seen from outside.
-        return target.removeprefix(self._root) if target.startswith(f"{self._root}/") else target
+        for inner, outer in (*self._moved.items(), ("", self._root)):
+            if target.startswith(f"{outer}/"):
+                return inner + target.removeprefix(outer)
+        return target
 
     def _read_at(self, real: str) -> bytes | None:
         if not (mode := self._mode_at(real)):
