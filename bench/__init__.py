@@ -1,0 +1,1 @@
+"""Benchmarks, each held against its targets. Run `python -m bench --help`."""

@@ -1,0 +1,1 @@
+"""Measures any kubelet device plugin from outside. It shares no code with closeknit."""

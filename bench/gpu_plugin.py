@@ -1,0 +1,136 @@
+"""`closeknit gpu-plugin` on a small and a very large node, beside Intel's plugin."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.report import BenchError, Figure, Table, Target
+
+Run = dict[str, Any]  # what bench.deviceplugin prints
+
+RUNS = 3
+# The idle window holds two of the plugin's 15 s safety rescans.
+FULL = ("--idle=30", "--jitter=1")
+QUICK = ("--idle=1", "--jitter=0.2", "--calls=200", "--hotplug=1", "--restarts=1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Intel:
+    """v0.35.0 under the same driver, on two shared x86-64 cores. None was not recorded."""
+
+    registered_ms: float | None = None
+    again_ms: float | None = None
+    empty_ms: float | None = None
+    allocate_ms: float
+    preferred_ms: float
+    resident_mib: float
+    idle_ms_per_s: float
+    poll_ms: float = 5000
+
+
+@dataclass(frozen=True)
+class Load:
+    gpus: int
+    shares: int
+    intel: Intel
+    preferred_target: Target | None = None
+
+
+_SMALL = Intel(
+    registered_ms=1016,
+    again_ms=1005,
+    empty_ms=0.38,
+    allocate_ms=2.1,
+    preferred_ms=0.40,
+    resident_mib=16.5,
+    idle_ms_per_s=0.7,
+)
+_LARGE = Intel(allocate_ms=14, preferred_ms=3.3, resident_mib=17, idle_ms_per_s=10)
+LOADS = (Load(8, 10, _SMALL), Load(64, 100, _LARGE, Target(_LARGE.preferred_ms)))
+
+
+def run(quick: bool) -> Iterator[Table]:
+    if os.geteuid() != 0:
+        raise BenchError("gpu-plugin needs root, to lay a fake node in a private mount namespace")
+    how = "one quick trial" if quick else f"medians of {RUNS} runs"
+    for load in LOADS:
+        title = f"gpu-plugin, balanced, {load.gpus} GPUs x {load.shares} shares"
+        print(f"Measuring {title} ...", file=sys.stderr)
+        runs = [_drive(load, QUICK)] if quick else [_drive(load, FULL) for _ in range(RUNS)]
+        yield Table(f"{title} ({how})", "Intel v0.35.0", _figures(load, runs))
+
+
+def _drive(load: Load, options: Iterable[str]) -> Run:
+    plugin = [
+        str(Path(sys.executable).with_name("closeknit")),
+        "gpu-plugin",
+        f"-shared-dev-num={load.shares}",
+        "-allocation-policy=balanced",
+    ]
+    with tempfile.NamedTemporaryFile("r") as log:
+        driver = [sys.executable, "-m", "bench.deviceplugin", f"--gpus={load.gpus}", *options]
+        done = subprocess.run(
+            [*driver, f"--log={log.name}", "--", *plugin], capture_output=True, text=True
+        )
+        if done.returncode:
+            raise BenchError(f"{done.stderr}The plugin's log:\n{log.read()}")
+        result: Run = json.loads(done.stdout)
+        if result["devices"] != load.gpus * load.shares or result["exit_status"] is not None:
+            raise BenchError(f"wrong devices, or the plugin exited: {done.stdout}{log.read()}")
+    return result
+
+
+def _figures(load: Load, runs: list[Run]) -> list[Figure]:
+    def median(read: Callable[[Run], float | None]) -> float | None:
+        return _unless_missing(statistics.median, map(read, runs))
+
+    def p50(method: str) -> float | None:
+        return median(lambda run: run[method]["p50_ms"])
+
+    registered = median(lambda run: run["registered_ms"])
+    again = median(lambda run: _unless_missing(max, (r["registered_ms"] for r in run["restarts"])))
+    seen = median(
+        lambda run: _unless_missing(max, (ms for step in run["hotplug_ms"] for ms in step.values()))
+    )
+    ratio = median(lambda run: run["allocate"]["p50_ms"] / run["options"]["p50_ms"])
+    resident = median(
+        lambda run: max(run[when]["rss_mib"] for when in ("at_start", "idle", "after_calls"))
+    )
+    idle = median(lambda run: run["idle"]["cpu_ms"] / run["idle"]["seconds"])
+    intel = load.intel
+    intel_ratio = intel.allocate_ms / intel.empty_ms if intel.empty_ms else None
+    return [
+        Figure("registered after start", registered, "ms", Target(400), intel.registered_ms),
+        Figure("again after a kubelet restart, slowest", again, "ms", Target(50), intel.again_ms),
+        Figure("GPU change seen, slowest", seen, "ms", Target(100), intel.poll_ms),
+        Figure("empty call, p50", p50("options"), "ms", None, intel.empty_ms),
+        Figure("Allocate, p50", p50("allocate"), "ms", None, intel.allocate_ms),
+        Figure("Allocate over an empty call", ratio, "x", Target(1.3), intel_ratio),
+        Figure(
+            "GetPreferredAllocation, p50",
+            p50("preferred"),
+            "ms",
+            load.preferred_target,
+            intel.preferred_ms,
+        ),
+        Figure("resident memory", resident, "MiB", Target(38), intel.resident_mib),
+        Figure(
+            "idle CPU", idle, "ms/s", Target(intel.idle_ms_per_s, strict=True), intel.idle_ms_per_s
+        ),
+    ]
+
+
+def _unless_missing(
+    combine: Callable[[list[float]], float], values: Iterable[float | None]
+) -> float | None:
+    """One step that never finished must not hide behind those that did."""
+    every = list(values)
+    known = [value for value in every if value is not None]
+    return combine(known) if len(known) == len(every) else None
