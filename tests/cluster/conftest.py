@@ -1,0 +1,50 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from lab.fake_machine import Shape
+from tests.cluster.harness.lab import Lab
+from tests.cluster.harness.node import FakeNode
+from tests.cluster.harness.waiting import LabError
+
+
+def pytest_collection_modifyitems(items):
+    """Keep the first test's clock from running while the lab is downloaded."""
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.timeout(func_only=True))
+
+
+@pytest.fixture(scope="session")
+def running_lab():
+    try:
+        lab = Lab(os.environ.get("CLOSEKNIT_LAB_SUITE", "trixie"))
+        lab.up()
+    except LabError as error:
+        pytest.exit(f"The cluster tests need the lab (see lab/README.md).\n{error}", returncode=1)
+    yield lab
+    lab.down()
+
+
+@pytest.fixture
+def lab(running_lab):
+    yield running_lab
+    for daemon in running_lab.daemons:  # pytest shows this only for a test that failed
+        print(f"{daemon.log_path}:\n{daemon.log()}")
+    running_lab.reset()
+
+
+@pytest.fixture
+def node(lab, tmp_path):
+    node = FakeNode(lab, tmp_path / "node", Shape(nodes=2))
+    yield node
+    node.clear_dev()
+
+
+@pytest.fixture
+def start_plugin(node):
+    """Start `closeknit gpu-plugin` with these flags, on its default paths."""
+    closeknit = Path(sys.executable).with_name("closeknit")
+    return lambda *flags: node.spawn("gpu-plugin", closeknit, "gpu-plugin", *flags)

@@ -1,0 +1,1 @@
+"""Drives the lab (see lab/README.md) from tests."""

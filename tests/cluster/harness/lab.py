@@ -1,0 +1,152 @@
+"""The one-node cluster, and the programs that a test starts in it."""
+
+import itertools
+import json
+import signal
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tests.cluster.harness.pod import Pod, manifest
+from tests.cluster.harness.waiting import LabError, wait_for
+from tests.support.shared import REPOSITORY
+
+SCRIPT = REPOSITORY / "lab/lab.sh"
+PLUGIN_DIR = "/var/lib/kubelet/device-plugins"
+CHECKPOINT = f"{PLUGIN_DIR}/kubelet_internal_checkpoint"
+
+
+def _script(*args: object, stdin: str = "") -> str:
+    command = [str(arg) for arg in (SCRIPT, *args)]
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, cwd=REPOSITORY)
+    if done.returncode:
+        raise LabError(f"{' '.join(command)} exited with {done.returncode}:\n{done.stderr}")
+    return done.stdout
+
+
+def _flags(options: Mapping[str, object]) -> list[object]:
+    return [
+        word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)
+    ]
+
+
+@dataclass(frozen=True)
+class Daemon:
+    name: str
+    pid: int  # as seen inside the lab
+    process: subprocess.Popen[bytes]  # its parent outside, which ends as it does
+    log_path: Path
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def log(self) -> str:
+        return self.log_path.read_text()
+
+    def wait_log(self, text: str) -> None:
+        wait_for(f"{self.name} to log {text!r}", self.log, lambda log: text in log)
+
+    def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
+        """Return the exit status."""
+        if self.running:
+            _script("exec", "sh", "-c", f"kill -{how.value} {self.pid} || :")
+        return self.process.wait(timeout=10)
+
+
+class Lab:
+    """Kubelet options are those of lab.sh, as keywords: `policy="restricted", sysfs=root`."""
+
+    def __init__(self, suite: str = "trixie") -> None:
+        self.suite = suite
+        self.logs = Path(_script("cache").strip(), "logs")
+        self.daemons: list[Daemon] = []
+        self._serial = itertools.count(1)
+        self._reconfigured = False
+
+    def up(self) -> None:
+        """Install what is missing, and wait until the node is Ready."""
+        _script("install", self.suite)
+        _script("up", "--suite", self.suite)
+
+    def down(self) -> None:
+        _script("down")
+
+    def reset(self) -> None:
+        """Take away all that a test leaves: pods, daemons, their files, kubelet options."""
+        self.kubectl("delete", "pods", "--all", "--force", "--grace-period=0", "--wait=false")
+        while self.daemons:
+            self.daemons.pop().stop(signal.SIGKILL)
+        self.exec("sh", "-c", f"rm -rf /run/cdi/* {PLUGIN_DIR}/closeknit")
+        if self._reconfigured:
+            self.restart_kubelet(policy="none")  # any option brings back all the defaults
+            self._reconfigured = False
+        # Or the next test would take these devices for its own.
+        self.wait_allocatable({})
+
+    def exec(self, *command: object, stdin: str = "") -> str:
+        """Run a command in the lab, from the top of the checkout, and return its output."""
+        return _script("exec", *command, stdin=stdin)
+
+    def kubectl(self, *args: object, stdin: str = "") -> str:
+        return self.exec("kubectl", *args, stdin=stdin)
+
+    def get(self, *what: str) -> Any:
+        return json.loads(self.kubectl("get", *what, "-o", "json"))
+
+    def spawn(self, name: str, *command: object) -> Daemon:
+        """Start a program in the lab. Its output is kept beside the cluster's own logs."""
+        name = f"{name}-{next(self._serial)}"
+        log_path = self.logs / f"{name}.log"
+        tell_pid = ("sh", "-c", 'echo $$; exec "$@" >&2', name)
+        with log_path.open("wb") as log:
+            process = subprocess.Popen(
+                [str(word) for word in (SCRIPT, "exec", *tell_pid, *command)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=REPOSITORY,
+            )
+        assert process.stdout
+        with process.stdout:
+            pid = process.stdout.readline()
+        if not pid:
+            raise LabError(f"{name} did not start: {log_path.read_text()}")
+        self.daemons.append(Daemon(name, int(pid), process, log_path))
+        return self.daemons[-1]
+
+    def restart_kubelet(self, **options: object) -> None:
+        """With options it is configured from scratch and loses its checkpoints."""
+        self._reconfigured |= bool(options)
+        _script("restart-kubelet", *_flags(options))
+
+    def restart_containerd(self) -> None:
+        _script("restart-containerd")
+
+    def allocatable(self) -> dict[str, int]:
+        """Return the extended resources of which the node has any."""
+        amounts = self.get("node", "lab")["status"]["allocatable"]
+        return {name: int(n) for name, n in amounts.items() if "/" in name and n != "0"}
+
+    def wait_allocatable(self, wanted: Mapping[str, int], timeout: float = 30) -> None:
+        what = f"the node to offer exactly {wanted}"
+        wait_for(what, self.allocatable, lambda offered: offered == wanted, timeout)
+
+    def create_pod(self, *limits: Mapping[str, object], **spec: object) -> Pod:
+        """Create a pod with one idle container for each set of limits; `spec` adds fields."""
+        return self.create_pod_from(manifest(f"pod-{next(self._serial)}", limits, spec))
+
+    def create_pod_from(self, document: Mapping[str, Any]) -> Pod:
+        self.kubectl("create", "--validate=false", "-f", "-", stdin=json.dumps(document))
+        return Pod(self.kubectl, document["metadata"]["name"])
+
+    def run_pod(self, *limits: Mapping[str, object], **spec: object) -> Pod:
+        return self.create_pod(*limits, **spec).wait_running()
+
+    def device_grants(self, pod: Pod) -> list[dict[str, Any]]:
+        """Return the pod's entries in the kubelet's device checkpoint."""
+        entries = json.loads(self.exec("cat", CHECKPOINT))["Data"]["PodDeviceEntries"] or []
+        uid = pod.get()["metadata"]["uid"]
+        return [entry for entry in entries if entry["PodUID"] == uid]
