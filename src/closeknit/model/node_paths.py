@@ -1,5 +1,21 @@
 """Where a node usually keeps things. Each has an option, since distributions move them."""
 
+from msgspec import Struct
+
+KUBELET_DIR = "/var/lib/kubelet"
+KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
+POD_RESOURCES_SOCKET = "pod-resources/kubelet.sock"  # in the kubelet's folder
+POD_LOG_DIR = "/var/log/pods"
 DEVICE_PLUGIN_DIR = "/var/lib/kubelet/device-plugins"  # does not follow the kubelet's --root-dir
 CDI_DIR = "/var/run/cdi"
 FEATURE_FILE = "/etc/kubernetes/node-feature-discovery/features.d/intel-gpu-resources.txt"
+
+
+class KubeletPaths(Struct, frozen=True, kw_only=True):
+    """Paths as the user's shell sees them, not inside the root. None is for "find it"."""
+
+    kubelet_dir: str | None = None
+    kubelet_config: str | None = None
+    kubelet_config_dir: str | None = None
+    device_plugin_dir: str | None = None
+    pod_resources_socket: str | None = None

@@ -24,3 +24,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def binary_quantity(size_bytes: int) -> str:
+    """Exactly, and as Kubernetes writes it: 1536Mi."""
+    for power in range(len(_UNITS) - 1, 0, -1):
+        if size_bytes and size_bytes % 1024**power == 0:
+            return f"{size_bytes // 1024**power}{_UNITS[power].removesuffix('B')}"
+    return str(size_bytes)

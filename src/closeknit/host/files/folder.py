@@ -18,7 +18,7 @@ class Folder(LinkedFiles):
         """`moved` names parts of the node that lie elsewhere, such as /sys at /host-sys."""
         super().__init__()
         self._root = os.path.abspath(root).rstrip("/")
-        linked = {part: self._root + part for part in _PARTS if self._is_linked_in(part)}
+        linked = {part: Path(self._root + part) for part in _PARTS if self._is_linked_in(part)}
         parts = {**linked, **(moved or {})}
         self._moved = {inner: os.path.realpath(outer) for inner, outer in parts.items()}
         self._modes: dict[str, int] = {}

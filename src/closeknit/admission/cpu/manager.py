@@ -1,0 +1,143 @@
+"""Who gets exclusive CPUs, the hints for them, and the CPUs themselves."""
+
+from msgspec.structs import replace
+
+from closeknit.admission.cpu.pick import pick_cpus
+from closeknit.admission.hints import Hints, SocketRule, non_empty
+from closeknit.admission.search.budget import Budget
+from closeknit.admission.search.covering import least_width
+from closeknit.admission.search.regions import Cover, Region, mask_of
+from closeknit.admission.setup import Setup
+from closeknit.admission.turn import RefusedError, Turn, allocation_error
+from closeknit.admission.verdict import Hint, Need
+from closeknit.model import wording
+from closeknit.model.idset import EMPTY, CpuSet, NodeSet
+from closeknit.model.kubelet import CpuOption, Owner
+from closeknit.model.pod import CPU, MILLI, Container, Pod, Qos, Role
+
+
+class CpuManager:
+    def __init__(self, setup: Setup, pod: Pod, budget: Budget) -> None:
+        self._setup = setup
+        self._pod = pod
+        self._budget = budget
+        self._options = setup.settings.cpu_options
+        self._applies = (
+            setup.settings.static_cpus
+            and pod.qos is Qos.GUARANTEED
+            and not pod.has_pod_level_resources
+        )
+
+    def wanted(self, container: Container) -> int:
+        cpus, fraction = divmod(container.in_force.get(CPU, 0), MILLI)
+        return cpus if self._applies and not fraction else 0
+
+    def hints(self, turn: Turn, container: Container | None) -> Hints | None:
+        """Without a container, for the pod as a whole."""
+        count = self.wanted(container) if container else self._pod.total(self.wanted)
+        if not count:
+            return None
+        held = EMPTY
+        for one in [container] if container else self._pod.containers:
+            cpus = turn.assignments.cpus.get(Owner(self._pod.uid, one.name))
+            if cpus is not None and len(cpus) != self.wanted(one):
+                obstacle = f"{one.name} already holds {len(cpus)} CPUs, and cannot change that."
+                return replace(self._describe(count, EMPTY, EMPTY), obstacle=obstacle)
+            held |= cpus or EMPTY
+        if len(held) == count:
+            return self._describe(count, held, EMPTY)
+        return self._describe(count, self._free(turn), turn.reusable_cpus | held)
+
+    def _free(self, turn: Turn) -> CpuSet:
+        taken = CpuSet.union(turn.assignments.cpus.values())
+        return self._setup.cpu_topology.cpus - taken - self._setup.reserved_cpus
+
+    def _describe(self, count: int, free: CpuSet, reusable: CpuSet) -> Hints:
+        topology = self._setup.cpu_topology
+        universe, usable = mask_of(topology.nodes), (free | reusable).bits
+        # Reserved CPUs count towards the ideal width, though no pod can have them.
+        sizes = {node: cpus.bit_count() for node, cpus in topology.nodes.items()}
+        ideal = least_width(Region(universe, (Cover(count, sizes),)), self._budget) or len(sizes)
+        counts = {node: (cpus & usable).bit_count() for node, cpus in topology.nodes.items()}
+        unbound = Region(universe, (Cover(count, counts),))
+        tied = mask_of(node for node, cpus in topology.nodes.items() if cpus & reusable.bits)
+        return Hints(
+            needs=(Need(CPU, count, counts),),
+            regions=non_empty(replace(unbound, required=tied)),
+            ideal_width=ideal,
+            socket_rule=self._socket_rule(ideal),
+            unbound=unbound if tied else None,
+        )
+
+    def _socket_rule(self, ideal_width: int) -> SocketRule | None:
+        if CpuOption.BY_SOCKET not in self._options:
+            return None
+        topology = self._setup.cpu_topology
+        nodes = {
+            socket: mask_of(node for node, cpus in topology.nodes.items() if cpus & socket_cpus)
+            for socket, socket_cpus in topology.sockets.items()
+        }
+        if all(mask.bit_count() == 1 for mask in nodes.values()):
+            return None  # a socket is a node, so the rule adds nothing
+        return SocketRule(-(-ideal_width // (len(topology.nodes) // len(nodes))), nodes)
+
+    def allocate(self, turn: Turn, container: Container, hint: Hint) -> Turn:
+        if not (count := self.wanted(container)):
+            return turn
+        if CpuOption.FULL_CORES in self._options:
+            self._check_full_cores(turn, count)
+        owner = Owner(self._pod.uid, container.name)
+        cpus = turn.assignments.cpus.get(owner) or self._choose(turn, count, hint.numa)
+        reusable = turn.reusable_cpus
+        return replace(
+            turn,
+            assignments=replace(turn.assignments, cpus={**turn.assignments.cpus, owner: cpus}),
+            reusable_cpus=reusable | cpus if container.role is Role.INIT else reusable - cpus,
+        )
+
+    def _check_full_cores(self, turn: Turn, count: int) -> None:
+        """Both tests are of the whole machine. The pick itself may still split cores."""
+        topology, reserved = self._setup.cpu_topology, self._setup.reserved_cpus.bits
+        threads = topology.threads_per_core
+        if count % threads:
+            raise RefusedError(
+                "SMTAlignmentError",
+                f"SMT Alignment Error: requested {count} cpus not multiple cpus per core = "
+                f"{threads}",
+                f"full-pcpus-only hands out whole cores of {threads} CPUs, and {count} is not a "
+                f"multiple of {threads}.",
+            )
+        spoilt = CpuSet(sum(core for core in topology.cores.values() if core & reserved))
+        if count > (free := len(self._free(turn) - spoilt)):
+            uncounted = " or on what an init container leaves" if turn.reusable_cpus else ""
+            raise RefusedError(
+                "SMTAlignmentError",
+                "SMT Alignment Error: not enough free physical CPUs: available physical CPUs = "
+                f"{free}, requested CPUs = {count}, CPUs per core = {threads}",
+                f"It needs {count} CPUs and finds {free}: full-pcpus-only does not count on cores "
+                f"with a reserved thread{uncounted}.",
+            )
+
+    def _choose(self, turn: Turn, count: int, nodes: NodeSet | None) -> CpuSet:
+        pool = self._free(turn) | turn.reusable_cpus
+        near = pool & self._cpus_near(nodes) if nodes else EMPTY
+        aligned = self._pick(near, min(count, len(near)))
+        rest, missing = pool - aligned, count - len(aligned)
+        if missing > len(rest):
+            raise allocation_error(
+                "not enough cpus available to satisfy request: "
+                f"requested={missing}, available={len(rest)}",
+                f"It needs {wording.count(count, 'exclusive CPU')}, and the whole node has only "
+                f"{len(pool)} free.",
+            )
+        return aligned | self._pick(rest, missing)
+
+    def _cpus_near(self, nodes: NodeSet) -> CpuSet:
+        topology = self._setup.cpu_topology
+        near = sum(topology.nodes.get(node, 0) for node in nodes)
+        if CpuOption.BY_SOCKET in self._options:
+            near = sum(cpus for cpus in topology.sockets.values() if cpus & near)
+        return CpuSet(near)
+
+    def _pick(self, pool: CpuSet, count: int) -> CpuSet:
+        return pick_cpus(self._setup.cpu_topology, pool, count, self._options, self._budget)

@@ -1,0 +1,192 @@
+"""Hints for the resources of device plugins, and the checks before devices are picked."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from closeknit.admission import phrases
+from closeknit.admission.devices.pick import AskPlugin, Ids, Pick, plan_pick
+from closeknit.admission.hints import Hints, non_empty
+from closeknit.admission.search.budget import Budget, UndecidedError
+from closeknit.admission.search.covering import least_width
+from closeknit.admission.search.regions import Cover, Region, members
+from closeknit.admission.setup import Setup
+from closeknit.admission.turn import Turn, allocation_error
+from closeknit.admission.verdict import Hint, Need
+from closeknit.model.idset import NodeSet
+from closeknit.model.kubelet import Owner
+from closeknit.model.pod import Container, Pod, Role
+
+NO_IDS: Ids = frozenset()
+
+
+class DeviceManager:
+    def __init__(self, setup: Setup, pod: Pod, budget: Budget) -> None:
+        self._setup = setup
+        self._pod = pod
+        self._budget = budget
+
+    def wanted(self, turn: Turn, container: Container | None) -> dict[str, int]:
+        """Limits count, at any QoS class, and a limit of 0 is a request too."""
+        containers = [container] if container else self._pod.containers
+        names = sorted({name for one in containers for name in one.limits})
+        if unlocated := self._setup.node.unlocated_resources.intersection(names):
+            raise UndecidedError(
+                f"The devices of {min(unlocated)} are not known. Run this on the node, or on a "
+                "snapshot that was taken while the kubelet ran."
+            )
+        held = turn.assignments.devices.values()
+        return {
+            name: container.limits[name] if container else self._total(name)
+            for name in names
+            if name in self._setup.devices or any(name in resources for resources in held)
+        }
+
+    def _total(self, resource: str) -> int:
+        return self._pod.total(lambda container: container.limits.get(resource, 0))
+
+    def _held(self, turn: Turn, container: Container | None, resource: str) -> Ids:
+        containers = [container] if container else self._pod.containers
+        records = (
+            turn.assignments.devices.get(Owner(self._pod.uid, c.name), {}) for c in containers
+        )
+        return NO_IDS.union(*(record.get(resource, ()) for record in records))
+
+    def _healthy(self, resource: str) -> Ids:
+        return frozenset(d.id for d in self._setup.node.devices.get(resource, ()) if d.healthy)
+
+    def _free(self, turn: Turn, resource: str) -> Ids:
+        in_use = (held.get(resource, ()) for held in turn.assignments.devices.values())
+        return self._healthy(resource).difference(*in_use)
+
+    def _masks(self, resource: str, ids: Iterable[str]) -> list[int]:
+        devices = self._setup.devices.get(resource, {})
+        places = (devices[id_].numa for id_ in ids if id_ in devices)
+        return [numa.bits & self._setup.all_nodes for numa in places if numa is not None]
+
+    def needs(self, turn: Turn, container: Container | None) -> Iterator[Need]:
+        for resource, count in self.wanted(turn, container).items():
+            usable = self._free(turn, resource) | turn.reusable_devices.get(resource, NO_IDS)
+            yield self._need(resource, count, self._held(turn, container, resource) or usable)
+
+    def _need(self, resource: str, count: int, ids: Ids) -> Need:
+        free: dict[int, int] = {}
+        for mask in self._masks(resource, ids):
+            for node in members(mask):
+                free[node] = free.get(node, 0) + 1
+        return Need(resource, count, free)
+
+    def hints(self, turn: Turn, container: Container | None) -> Mapping[str, Hints | None]:
+        """Without a container, for the pod as a whole. None is no opinion."""
+        return {
+            resource: self._hints_for(turn, container, resource, count)
+            for resource, count in self.wanted(turn, container).items()
+        }
+
+    def _hints_for(
+        self, turn: Turn, container: Container | None, resource: str, count: int
+    ) -> Hints | None:
+        devices = self._setup.devices.get(resource, {})
+        if not any(device.numa for device in devices.values()):
+            return None
+        held = self._held(turn, container, resource)
+        free = held or self._free(turn, resource)
+        reusable = NO_IDS if held else turn.reusable_devices.get(resource, NO_IDS)
+
+        every_mask, universe = self._masks(resource, devices), self._setup.all_nodes
+        if self._setup.settings.hints_on_device_nodes:
+            universe = NodeSet.union(map(NodeSet, set(every_mask))).bits or universe
+        # Busy and unhealthy devices count towards the ideal width.
+        ideal = least_width(Region(universe, (Cover.counting(count, every_mask),)), self._budget)
+        unbound = Region(universe, (Cover.counting(count, self._masks(resource, free | reusable)),))
+        ties = set(self._masks(resource, reusable))
+        region = unbound & Region(
+            universe,
+            covers=tuple(Cover.counting(1, [mask]) for mask in ties if mask.bit_count() != 1),
+            required=sum(mask for mask in ties if mask.bit_count() == 1),
+        )
+        regions, obstacle = non_empty(region), None
+        if held and len(held) != count:
+            regions = ()
+            obstacle = f"It already holds {phrases.amount_of(resource, len(held))}, not {count}."
+        elif not regions:
+            obstacle = self._shortage(resource, count, free | reusable)
+        return Hints(
+            needs=(self._need(resource, count, free | reusable),),
+            regions=regions,
+            ideal_width=ideal or universe.bit_count(),
+            unbound=unbound if ties else None,
+            obstacle=obstacle,
+        )
+
+    def _shortage(self, resource: str, count: int, usable: Ids) -> str:
+        asked, placed = (
+            phrases.amount_of(resource, count),
+            sum(map(bool, self._masks(resource, usable))),
+        )
+        if len(usable) < count:
+            sick = len(self._setup.devices[resource]) - len(self._healthy(resource))
+            aside = f" ({sick} more unhealthy)" if sick else ""
+            return f"It needs {asked}, and the whole node has only {len(usable)} free{aside}."
+        if placed < count:
+            return (
+                f"It needs {asked}. {len(usable)} are free, but only {placed} of them name a NUMA "
+                "node, and once any device of a resource does, the others never count in its hints."
+            )
+        return (
+            f"An init container leaves it a device of {resource} whose topology is empty, and no "
+            "hint can include that."
+        )
+
+    def pick(
+        self,
+        turn: Turn,
+        container: Container,
+        resource: str,
+        hint: Hint,
+        ask_plugin: AskPlugin | None = None,
+    ) -> Pick:
+        count, held = container.limits[resource], self._held(turn, container, resource)
+        self._check(container, resource, held)
+        if held or not count:
+            return Pick(held)
+        free, reusable = self._free(turn, resource), turn.reusable_devices.get(resource, NO_IDS)
+        if len(free) < (missing := count - len(reusable)):
+            raise allocation_error(
+                f"requested number of devices unavailable for {resource}. "
+                f"Requested: {missing}, Available: {len(free)}",
+                self._shortage(resource, count, free | reusable),
+            )
+        devices = self._setup.devices[resource]
+        return plan_pick(devices, free, reusable, count, hint.numa, ask_plugin)
+
+    def _check(self, container: Container, resource: str, held: Ids) -> None:
+        count, healthy = container.limits[resource], self._healthy(resource)
+        unhealthy = f"cannot allocate unhealthy devices {resource}"
+        if held and len(held) != count:
+            raise allocation_error(
+                f'pod "{self._pod.uid}" container "{container.name}" changed request for resource '
+                f'"{resource}" from {len(held)} to {count}',
+                f"It already holds {phrases.amount_of(resource, len(held))}, not {count}.",
+            )
+        if resource not in self._setup.devices:
+            why = f"Pods hold {resource}, but its device plugin is not registered."
+            raise allocation_error(f"cannot allocate unregistered device {resource}", why)
+        if not healthy:
+            why = f"No device of {resource} is healthy, which fails even a limit of 0."
+            raise allocation_error(f"no healthy devices present; {unhealthy}", why)
+        if lost := held - healthy:
+            why = f"It holds {phrases.some_of(sorted(lost))} of {resource}, no longer healthy."
+            cause = f"previously allocated devices are no longer healthy; {unhealthy}"
+            raise allocation_error(cause, why)
+
+    def grant(self, turn: Turn, container: Container, picked: Mapping[str, Ids]) -> Turn:
+        if not (picked := {resource: ids for resource, ids in picked.items() if ids}):
+            return turn
+        reusable = dict(turn.reusable_devices)
+        for resource, ids in picked.items():
+            before = reusable.get(resource, NO_IDS)
+            reusable[resource] = before | ids if container.role is Role.INIT else before - ids
+        devices = {**turn.assignments.devices, Owner(self._pod.uid, container.name): picked}
+        assignments = replace(turn.assignments, devices=devices)
+        return replace(turn, assignments=assignments, reusable_devices=reusable)

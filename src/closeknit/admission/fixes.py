@@ -1,0 +1,205 @@
+"""Changes that get a pod admitted. Each is tried on the model before it is offered."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, combinations, islice
+from math import comb
+
+from msgspec.structs import replace
+
+from closeknit.admission.admit import Admitter, Step
+from closeknit.admission.release import without_pods
+from closeknit.admission.search.budget import Budget, UndecidedError
+from closeknit.admission.setup import Setup
+from closeknit.admission.verdict import Need, Verdict
+from closeknit.model import wording
+from closeknit.model.errors import InputError
+from closeknit.model.kubelet import Assignments, CpuOption, KubeletSettings, Scope, TopologyPolicy
+from closeknit.model.pod import CPU, HUGE_PAGES, MILLI, Container, Pod, Role, is_memory
+
+_STEPS_PER_KIND = 200_000  # of fix; one that is not found in these goes unmentioned
+_STEPS_PER_TRIAL = 200
+_AMOUNTS_TRIED = 8  # on each side of the request
+_SETS_OF_PODS_TRIED = 150
+_MOST_REQUEST_FIXES = 3
+_MIB = 1 << 20
+_SIZES = {"Ki": 1 << 10, "Mi": _MIB, "Gi": 1 << 30, "Ti": 1 << 40}
+
+
+class Fixer:
+    def __init__(
+        self, setup: Setup, states: Sequence[Assignments], pod: Pod, refused: Step
+    ) -> None:
+        self._setup = setup
+        self._states = states
+        self._pod = pod
+        self._refused = refused
+        self._budget = Budget(0)
+
+    def fixes(self, needs: Sequence[Need], movable: Mapping[str, str]) -> list[str]:
+        """`movable` gives the names of pods by UID."""
+        found: list[str] = []
+        for kind in (
+            islice(self._other_requests(needs), _MOST_REQUEST_FIXES),
+            self._moves(movable),
+            self._other_settings(),
+        ):
+            self._budget = Budget(_STEPS_PER_KIND)
+            try:
+                found.extend(kind)
+            except UndecidedError:
+                continue
+        return found
+
+    def _admits(
+        self, pod: Pod | None = None, setup: Setup | None = None, gone: Iterable[str] = ()
+    ) -> bool:
+        self._budget.spend(_STEPS_PER_TRIAL)
+        states = (
+            [without_pods(state, set(gone)) for state in self._states] if gone else self._states
+        )
+        admission = Admitter(setup or self._setup, pod or self._pod, self._budget).admit(states)
+        return admission.verdict is Verdict.ADMITTED
+
+    def _other_requests(self, needs: Sequence[Need]) -> Iterator[str]:
+        whole_pod = self._refused.decision.container is None
+        yield from self._untied_init_containers()
+        for need in needs:
+            containers = self._pod.containers if whole_pod else (self._refused.container,)
+            target = max(containers, key=lambda one: _asked(one, need.resource))
+            asked = _asked(target, need.resource)
+            if need.amount == 0 and self._admits(self._changed(target, need.resource, None)):
+                yield f"Remove the limit of 0 for {need.resource}{self._in(target)}."
+                continue
+            amounts = {asked + total - need.amount for total in self._telling_amounts(need)}
+            lower = sorted((amount for amount in amounts if 0 < amount < asked), reverse=True)
+            higher = sorted(amount for amount in amounts if amount > asked)
+            working = (
+                self._first_admitted(target, need.resource, side) for side in (lower, higher)
+            )
+            if texts := [_quantity(need.resource, amount) for amount in working if amount]:
+                yield (
+                    f"Ask for {need.resource}: {' or '.join(texts)} instead of "
+                    f"{_quantity(need.resource, asked)}{self._in(target)}."
+                )
+
+    def _untied_init_containers(self) -> Iterator[str]:
+        if not self._refused.before.reusable_cpus:
+            return
+        for container in self._pod.containers:
+            millicores = container.in_force.get(CPU, 0)
+            if container.role is not Role.INIT or millicores % MILLI:
+                continue
+            if self._admits(self._changed(container, CPU, millicores - 1)):
+                yield (
+                    f"Ask for cpu: {millicores - 1}m in {container.name}. With a fraction it gets "
+                    "no exclusive CPUs, and so does not tie the pod to a node."
+                )
+
+    def _telling_amounts(self, need: Need) -> set[int]:
+        """The amounts at which something changes: what is free, and where the width grows."""
+        free = sorted(need.free.values(), reverse=True)
+        amounts = {*free, *accumulate(free)}
+        if is_memory(need.resource):
+            page = need.resource.removeprefix(HUGE_PAGES)
+            unit = int(page[:-2]) * _SIZES[page[-2:]] if page[-2:] in _SIZES else _MIB
+            account = self._refused.before.assignments.node_memory or self._setup.unused_memory
+            sizes = [memory.allocatable.get(need.resource, 0) for memory in account.values()]
+        elif need.resource == CPU:
+            topology = self._setup.cpu_topology
+            whole = CpuOption.FULL_CORES in self._setup.settings.cpu_options
+            unit = topology.threads_per_core if whole else 1
+            sizes = [cpus.bit_count() for cpus in topology.nodes.values()]
+        else:
+            places = [
+                device.numa or () for device in self._setup.node.devices.get(need.resource, ())
+            ]
+            unit, sizes = 1, [sum(node in numa for numa in places) for node in need.free]
+        for edge in (*accumulate(sorted(sizes, reverse=True)), need.amount):
+            amounts |= {edge, edge + unit}
+        return {amount // unit * unit for amount in (*amounts, need.amount - unit)}
+
+    def _first_admitted(self, target: Container, resource: str, amounts: list[int]) -> int | None:
+        scale = MILLI if resource == CPU else 1
+        for amount in amounts[:_AMOUNTS_TRIED]:
+            if self._admits(self._changed(target, resource, amount * scale)):
+                return amount
+        return None
+
+    def _changed(self, target: Container, resource: str, amount: int | None) -> Pod:
+        def change(amounts: Mapping[str, int]) -> dict[str, int]:
+            others = {name: value for name, value in amounts.items() if name != resource}
+            return others if amount is None else others | {resource: amount}
+
+        changed = replace(
+            target, requests=change(target.requests), limits=change(target.limits), allocated=None
+        )
+        containers = tuple(changed if one is target else one for one in self._pod.containers)
+        return replace(self._pod, containers=containers)
+
+    def _in(self, container: Container) -> str:
+        return f" in {container.name}" if len(self._pod.containers) > 1 else ""
+
+    def _moves(self, movable: Mapping[str, str]) -> Iterator[str]:
+        uids = [uid for uid in self._states[0].pods if uid in movable and uid != self._pod.uid]
+        if not uids or not self._admits(gone=uids):
+            return
+        gone, is_fewest = self._pods_to_move(uids)
+        names = wording.listing(movable[uid] for uid in gone)
+        pods = "the pod" if len(gone) == 1 else f"these {len(gone)} pods"
+        rank = "" if len(gone) == 1 else "; no fewer will do" if is_fewest else "; fewer may do"
+        yield f"Move {pods} {names} off the node{rank}."
+
+    def _pods_to_move(self, uids: list[str]) -> tuple[Sequence[str], bool]:
+        """Try all small sets. Failing that, start from every pod and put back those that may."""
+        tried = ruled_out = 0
+        for count in range(1, len(uids) + 1):
+            tried += comb(len(uids), count)
+            if count > 1 and tried > _SETS_OF_PODS_TRIED:
+                break
+            for gone in combinations(uids, count):
+                if self._admits(gone=gone):
+                    return gone, True
+            ruled_out = count
+        needed = uids
+        for uid in uids:
+            if (rest := [other for other in needed if other != uid]) and self._admits(gone=rest):
+                needed = rest
+        return needed, len(needed) == ruled_out + 1
+
+    def _other_settings(self) -> Iterator[str]:
+        settings = self._setup.settings
+        if settings.policy is not TopologyPolicy.NONE and len(self._pod.containers) > 1:
+            scope = Scope.POD if settings.scope is Scope.CONTAINER else Scope.CONTAINER
+            if self._admits_under(replace(settings, scope=scope)):
+                yield f"Set the kubelet's topologyManagerScope to {scope}."
+        for policy in reversed(TopologyPolicy):  # the strictest that works
+            if policy is not settings.policy and self._admits_under(
+                replace(settings, policy=policy)
+            ):
+                loose = policy in (TopologyPolicy.BEST_EFFORT, TopologyPolicy.NONE)
+                cost = ", which admits pods without aligning them" if loose else ""
+                yield f"Set the kubelet's topologyManagerPolicy to {policy}{cost}."
+                break
+        options = settings.cpu_options - {CpuOption.FULL_CORES}
+        if options != settings.cpu_options and self._admits_under(
+            replace(settings, cpu_options=options)
+        ):
+            yield f"Turn off the CPU manager's option {CpuOption.FULL_CORES}."
+
+    def _admits_under(self, settings: KubeletSettings) -> bool:
+        try:
+            return self._admits(setup=Setup(replace(self._setup.node, settings=settings)))
+        except InputError:  # no kubelet would start with these
+            return False
+
+
+def _asked(container: Container, resource: str) -> int:
+    if resource == CPU:
+        cpus, fraction = divmod(container.in_force.get(CPU, 0), MILLI)
+        return 0 if fraction else cpus
+    return (container.in_force if is_memory(resource) else container.limits).get(resource, 0)
+
+
+def _quantity(resource: str, amount: int) -> str:
+    """As it is written in a manifest."""
+    return wording.binary_quantity(amount) if is_memory(resource) else str(amount)

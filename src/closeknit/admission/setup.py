@@ -1,0 +1,107 @@
+"""What a kubelet works out once, when it starts."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from closeknit.admission.cpu.pick import pick_cpus
+from closeknit.admission.cpu.topology import CpuTopology
+from closeknit.admission.search.budget import Budget
+from closeknit.admission.search.regions import mask_of
+from closeknit.admission.search.winner import Distances
+from closeknit.model.errors import InputError
+from closeknit.model.idset import CpuSet, NodeSet
+from closeknit.model.kubelet import CpuOption, KnownDevice, KubeletNode, NodeMemory, TopologyPolicy
+from closeknit.model.pod import MEMORY, MILLI, huge_pages_name
+
+_SETTINGS = "The kubelet's settings"
+_MASK_BITS = 64
+_RIVAL_OPTIONS = (
+    (CpuOption.ACROSS_CORES, CpuOption.FULL_CORES),
+    (CpuOption.ACROSS_CORES, CpuOption.ACROSS_NUMA),
+    (CpuOption.ACROSS_CORES, CpuOption.BY_UNCORE_CACHE),
+    (CpuOption.BY_UNCORE_CACHE, CpuOption.ACROSS_NUMA),
+)
+
+
+class Setup:
+    """Raises InputError for settings that no kubelet starts with and that mean nothing."""
+
+    def __init__(self, node: KubeletNode) -> None:
+        self.node = node
+        self.settings = node.settings
+        self.all_nodes = mask_of(numa.id for numa in node.machine.numa_nodes)
+        if not node.machine.cpus:
+            raise InputError("The root", "shows no CPUs", "Give the whole of a node's /sys")
+        if self.settings.static_cpus:
+            self._check_cpu_settings()
+
+    @cached_property
+    def cpu_topology(self) -> CpuTopology:
+        return CpuTopology(self.node.machine)
+
+    @cached_property
+    def reserved_cpus(self) -> CpuSet:
+        if self.settings.reserved_cpus:
+            return self.settings.reserved_cpus
+        topology = self.cpu_topology
+        count = min(-(-self.settings.reserved_millicores // MILLI), len(topology.cpus))
+        return pick_cpus(topology, topology.cpus, count, self.settings.cpu_options, Budget())
+
+    @cached_property
+    def devices(self) -> dict[str, dict[str, KnownDevice]]:
+        return {name: {d.id: d for d in devices} for name, devices in self.node.devices.items()}
+
+    @cached_property
+    def distances(self) -> Distances | None:
+        """None unless they take part in the merge."""
+        if not self.settings.prefer_closest:
+            return None
+        nodes = self.node.machine.numa_nodes
+        if any(len(numa.distances) != len(nodes) for numa in nodes):
+            problem = "prefer-closest-numa-nodes needs NUMA distances, and this machine shows none"
+            raise InputError(_SETTINGS, problem, "Turn the option off")
+        return {numa.id: numa.distances for numa in nodes}
+
+    @cached_property
+    def unused_memory(self) -> dict[int, NodeMemory]:
+        """The memory manager's account before any pod."""
+        account = {}
+        for numa in self.node.machine.numa_nodes:
+            if numa.memory_bytes is None:
+                problem = f"does not show the memory of NUMA node {numa.id}"
+                raise InputError("The root", problem, "The Static memory manager needs its meminfo")
+            totals = {
+                huge_pages_name(size): size * pages for size, pages in numa.huge_pages.items()
+            }
+            totals[MEMORY] = numa.memory_bytes - sum(totals.values())
+            reserved = self.settings.reserved_memory.get(numa.id, {})
+            room = {name: max(total - reserved.get(name, 0), 0) for name, total in totals.items()}
+            account[numa.id] = NodeMemory(room, room, 0, NodeSet.of([numa.id]))
+        return account
+
+    def _check_cpu_settings(self) -> None:
+        options, topology = self.settings.cpu_options, self.cpu_topology
+        for one, other in _RIVAL_OPTIONS:
+            if {one, other} <= options:
+                raise InputError(_SETTINGS, f"{one} cannot go with {other}", "Drop one of them")
+        if CpuOption.BY_SOCKET in options:
+            cure = f"Drop {CpuOption.BY_SOCKET}"
+            if self.settings.policy is TopologyPolicy.SINGLE_NUMA_NODE:
+                raise InputError(_SETTINGS, "single-numa-node cannot align by socket", cure)
+            if len(topology.sockets) > len(topology.nodes):
+                raise InputError(_SETTINGS, "this machine has more sockets than NUMA nodes", cure)
+        if absent := self.settings.reserved_cpus - self.node.machine.cpus:
+            problem = f"the reserved CPUs {absent} are not online"
+            raise InputError(_SETTINGS, problem, "Correct reservedSystemCPUs")
+
+    def warnings(self) -> Iterator[str]:
+        """What a real kubelet would not start with, though the answer is still well defined."""
+        settings, nodes = self.settings, self.all_nodes.bit_count()
+        if settings.policy is not TopologyPolicy.NONE and nodes > settings.max_numa_nodes:
+            yield f"A kubelet needs max-allowable-numa-nodes of {nodes} or more to start here."
+        if settings.policy is not TopologyPolicy.NONE and self.all_nodes >> _MASK_BITS:
+            yield f"A real kubelet cannot handle NUMA node ids above {_MASK_BITS - 1}."
+        if settings.static_cpus and not self.reserved_cpus:
+            yield "No CPU is reserved here, but a kubelet's static CPU manager needs one to start."
+        if settings.static_memory and not settings.reserved_memory:
+            yield "No memory is reserved here, but the Static memory manager needs some to start."

@@ -1,0 +1,100 @@
+"""A kubelet's settings, the devices that it knows, and what it has handed out."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from closeknit.model.idset import EMPTY, CpuSet, NodeSet
+from closeknit.model.machine import Machine
+from closeknit.model.pod import Amounts
+
+
+class TopologyPolicy(StrEnum):
+    NONE = "none"
+    BEST_EFFORT = "best-effort"
+    RESTRICTED = "restricted"
+    SINGLE_NUMA_NODE = "single-numa-node"
+
+
+class Scope(StrEnum):
+    CONTAINER = "container"
+    POD = "pod"
+
+
+class CpuOption(StrEnum):
+    FULL_CORES = "full-pcpus-only"
+    ACROSS_NUMA = "distribute-cpus-across-numa"
+    BY_SOCKET = "align-by-socket"
+    ACROSS_CORES = "distribute-cpus-across-cores"
+    STRICT_RESERVATION = "strict-cpu-reservation"
+    BY_UNCORE_CACHE = "prefer-align-cpus-by-uncorecache"
+
+
+class KubeletSettings(Struct, frozen=True, kw_only=True):
+    """The defaults are the kubelet's."""
+
+    policy: TopologyPolicy = TopologyPolicy.NONE
+    scope: Scope = Scope.CONTAINER
+    prefer_closest: bool = False
+    max_numa_nodes: int = 8
+    static_cpus: bool = False
+    cpu_options: frozenset[CpuOption] = frozenset()
+    reserved_cpus: CpuSet = EMPTY  # reservedSystemCPUs
+    reserved_millicores: int = 0  # kubeReserved plus systemReserved; used without that list
+    static_memory: bool = False
+    reserved_memory: Mapping[int, Amounts] = field(default_factory=dict)  # by NUMA node
+    # From 1.36, a resource's hints range only over the nodes that have a device of it.
+    hints_on_device_nodes: bool = False
+
+
+class KnownDevice(Struct, frozen=True):
+    id: str
+    numa: NodeSet | None  # None is no topology at all, which is not the same as an empty one
+    healthy: bool = True
+
+
+class Owner(NamedTuple):
+    pod: str  # UID
+    container: str
+
+
+class MemoryBlock(Struct, frozen=True):
+    nodes: NodeSet
+    resource: str
+    size: int
+
+
+class NodeMemory(Struct, frozen=True):
+    """The memory manager's account of one NUMA node."""
+
+    allocatable: Amounts
+    free: Amounts
+    assignments: int
+    group: NodeSet  # `cells`
+
+
+class Assignments(Struct, frozen=True, kw_only=True):
+    """The three state files."""
+
+    devices: Mapping[Owner, Mapping[str, frozenset[str]]] = field(default_factory=dict)
+    cpus: Mapping[Owner, CpuSet] = field(default_factory=dict)
+    memory: Mapping[Owner, tuple[MemoryBlock, ...]] = field(default_factory=dict)
+    node_memory: Mapping[int, NodeMemory] = field(default_factory=dict)  # empty if not kept
+
+    @property
+    def pods(self) -> list[str]:
+        return sorted({owner.pod for owner in (*self.devices, *self.cpus, *self.memory)})
+
+
+class KubeletNode(Struct, frozen=True, kw_only=True):
+    """All that a prediction starts from."""
+
+    machine: Machine
+    settings: KubeletSettings = KubeletSettings()
+    devices: Mapping[str, tuple[KnownDevice, ...]] = field(default_factory=dict)  # by resource
+    # Registered with the kubelet, but with no word of where their devices are.
+    unlocated_resources: frozenset[str] = frozenset()
+    assignments: Assignments = Assignments()
+    pod_names: Mapping[str, str] = field(default_factory=dict)  # UID -> namespace/name, if known

@@ -1,0 +1,98 @@
+"""A pod as the kubelet sees it, after the API server's defaulting."""
+
+from collections.abc import Callable, Mapping
+from enum import StrEnum
+from typing import TypeAlias
+
+from msgspec import Struct, field
+
+from closeknit.model import wording
+
+CPU, MEMORY, HUGE_PAGES = "cpu", "memory", "hugepages-"
+MILLI = 1000
+
+# Resource name -> amount: millicores for `cpu`, else whole bytes or pieces, rounded up.
+Amounts: TypeAlias = Mapping[str, int]
+
+
+class Role(StrEnum):
+    INIT = "init"
+    SIDECAR = "sidecar"  # an init container that keeps running
+    APP = "app"
+
+
+class Qos(StrEnum):
+    GUARANTEED = "Guaranteed"
+    BURSTABLE = "Burstable"
+    BEST_EFFORT = "BestEffort"
+
+
+class Container(Struct, frozen=True, kw_only=True):
+    name: str
+    role: Role = Role.APP
+    requests: Amounts = field(default_factory=dict)
+    limits: Amounts = field(default_factory=dict)
+    allocated: Amounts | None = None  # from the status of a pod that already runs
+
+    @property
+    def in_force(self) -> Amounts:
+        """During a resize, what was allocated stands in for what is requested."""
+        return self.requests if self.allocated is None else self.allocated
+
+
+class Pod(Struct, frozen=True, kw_only=True):
+    name: str
+    namespace: str = "default"
+    uid: str = ""  # empty until the API server has seen it
+    containers: tuple[Container, ...]  # in admission order: init containers and sidecars first
+    pod_requests: Amounts = field(default_factory=dict)  # `spec.resources`
+    pod_limits: Amounts = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def has_pod_level_resources(self) -> bool:
+        return bool(self.pod_requests or self.pod_limits)
+
+    @property
+    def qos(self) -> Qos:
+        """Only CPU and memory count, and an amount of 0 counts as none."""
+        parts = [(container.requests, container.limits) for container in self.containers]
+        if self.has_pod_level_resources:
+            parts = [(self.pod_requests, self.pod_limits)]
+        pairs = [
+            (requests.get(name, 0), limits.get(name, 0))
+            for requests, limits in parts
+            for name in (CPU, MEMORY)
+        ]
+        if not any(request or limit for request, limit in pairs):
+            return Qos.BEST_EFFORT
+        return (
+            Qos.GUARANTEED
+            if all(0 < limit == request for request, limit in pairs)
+            else Qos.BURSTABLE
+        )
+
+    def total(self, amount_of: Callable[[Container], int]) -> int:
+        """The most that is needed at once: by all that run, or by one init container's turn."""
+        running = peak = 0
+        for container in self.containers:
+            if container.role is Role.INIT:
+                peak = max(peak, running + amount_of(container))
+            else:
+                running += amount_of(container)
+        return max(running, peak)
+
+
+def is_memory(resource: str) -> bool:
+    return resource == MEMORY or resource.startswith(HUGE_PAGES)
+
+
+def is_extended(resource: str) -> bool:
+    """A name with a vendor's domain, such as a device plugin's."""
+    return "/" in resource and "kubernetes.io/" not in resource
+
+
+def huge_pages_name(page_bytes: int) -> str:
+    """Such as hugepages-2Mi."""
+    return HUGE_PAGES + wording.binary_quantity(page_bytes)
