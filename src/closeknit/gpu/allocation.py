@@ -1,8 +1,8 @@
 """The allocation policies: which of the free IDs a container should get."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from itertools import groupby, islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import filterfalse, groupby, islice
 
 from closeknit.gpu.locality import closest
 from closeknit.gpu.settings import Policy
@@ -12,16 +12,29 @@ from closeknit.model.devices import Choice, Resource
 def prefer(policy: Policy, resource: Resource, choice: Choice) -> list[str]:
     """Return the must-include IDs and the best of the rest; fewer than asked if few are free."""
     must = dict.fromkeys(choice.must_include)
-    available = [id_ for id_ in choice.available if id_ not in must] if must else choice.available
-    free = _count_by_gpu(resource, available)
+    # Thousands of IDs may be free, but few are busy, so it is those that are counted.
+    busy = resource.ids.difference(choice.available).union(must)
+    free = Counter({gpu: len(device.ids) for gpu, device in enumerate(resource.devices)})
+    free -= _count_by_gpu(resource, busy)
+    if policy is Policy.NONE:
+        free = Counter({gpu: free[gpu] for gpu in _as_first_named(resource, choice, set(free))})
     picker = _Picker(policy, resource, free, held=_count_by_gpu(resource, must))
     wanted = min(choice.size - len(must), free.total())
     taken = picker.pack(wanted) if policy is Policy.PACKED else picker.spread(wanted)
-    usable = {id_ for gpu in taken for id_ in resource.devices[gpu].ids}.intersection(available)
     chosen = list(must)
     for gpu, shares in taken.items():
-        chosen += islice(filter(usable.__contains__, resource.devices[gpu].ids), shares)
+        chosen += islice(filterfalse(busy.__contains__, resource.devices[gpu].ids), shares)
     return chosen
+
+
+def _as_first_named(resource: Resource, choice: Choice, gpus: set[int]) -> Iterator[int]:
+    """`none` follows the kubelet's own order, which is random, and so spreads pods for free."""
+    for gpu in map(resource.positions.get, choice.available):
+        if not gpus:
+            return
+        if gpu in gpus:
+            gpus.remove(gpu)
+            yield gpu
 
 
 def _count_by_gpu(resource: Resource, ids: Iterable[str]) -> Counter[int]:
@@ -36,9 +49,7 @@ class _Picker:
     ) -> None:
         self._policy = policy
         self._devices = resource.devices
-        # `none` follows the kubelet's own order, which is random, and so spreads pods for free.
-        self._order = list(free) if policy is Policy.NONE else sorted(free)
-        self._free = free
+        self._free = free  # its order breaks ties
         self._held = held
         self._taken: Counter[int] = Counter()
 
@@ -62,7 +73,7 @@ class _Picker:
         return self._taken
 
     def _ranks(self, key: Callable[[int], tuple[int, int]]) -> list[list[int]]:
-        gpus = sorted((gpu for gpu in self._order if self._free[gpu]), key=key)
+        gpus = sorted((gpu for gpu in self._free if self._free[gpu]), key=key)
         return [list(equals) for _, equals in groupby(gpus, key)]
 
     def _closest(self, equals: list[int], count: int) -> list[int]:

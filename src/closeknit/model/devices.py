@@ -33,6 +33,10 @@ class Resource(Struct, frozen=True, dict=True):
         """For each ID, where its device is in `devices`."""
         return {id_: at for at, device in enumerate(self.devices) for id_ in device.ids}
 
+    @cached_property
+    def ids(self) -> frozenset[str]:
+        return frozenset(self.positions)
+
 
 class Grant(Struct, frozen=True):
     """What one container is given."""
