@@ -8,16 +8,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from closeknit.admission.verdict import PodPrediction
     from closeknit.model.errors import CloseknitError
     from closeknit.model.machine import Machine
+    from closeknit.queries.explain import explain
     from closeknit.queries.machine import read_machine
 
 __version__ = "0.1.0"
-__all__ = ["CloseknitError", "Machine", "read_machine"]
+__all__ = ["CloseknitError", "Machine", "PodPrediction", "explain", "read_machine"]
 
 _HOMES = {
     "CloseknitError": "model.errors",
     "Machine": "model.machine",
+    "PodPrediction": "admission.verdict",
+    "explain": "queries.explain",
     "read_machine": "queries.machine",
 }
 

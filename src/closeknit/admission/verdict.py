@@ -48,6 +48,7 @@ class PodPrediction(Struct, frozen=True, kw_only=True):
     verdict: Verdict
     reason: str | None = None
     message: str | None = None
+    other_messages: tuple[str, ...] = ()  # where the kubelet reports any one of several
     why: tuple[str, ...] = ()
     fixes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -1,5 +1,7 @@
 """What the commands share: options, exit statuses and the way errors are shown."""
 
+import os
+from collections.abc import Iterable
 from enum import IntEnum
 
 import click
@@ -26,6 +28,11 @@ class Command(click.Command):
         except CloseknitError as error:
             note(f"Error: {error}")
             ctx.exit(self.error_status)
+
+
+def show(lines: Iterable[str]) -> None:
+    """Print a result. click drops the styles unless it goes to a terminal."""
+    click.echo("\n".join(lines), color=False if os.environ.get("NO_COLOR") else None)
 
 
 def note(text: str) -> None:

@@ -1,13 +1,12 @@
-"""The device manager of a kubelet: it takes registrations, follows lists and allocates."""
+"""A kubelet's side of the device plugin API: it takes registrations and follows lists."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 from grpclib.client import Channel
-from msgspec import Struct
 
 from closeknit.kubelet import rpc
 from closeknit.kubelet.device_plugin import api
@@ -52,11 +51,6 @@ class Plugin:
         )
 
 
-class Allocation(Struct, frozen=True):
-    ids: list[str]
-    grant: Grant
-
-
 class Kubelet:
     """Use as an async context manager; entering it again is a restart."""
 
@@ -64,7 +58,6 @@ class Kubelet:
         self._folder = folder
         self._cleanup = ExitStack()
         self._news = asyncio.Event()
-        self._held: dict[str, set[str]] = {}
         self.plugins: dict[str, Plugin] = {}
 
     async def __aenter__(self) -> Self:
@@ -91,24 +84,6 @@ class Kubelet:
                     await self._news.wait()
         except TimeoutError:
             raise CloseknitError(f"The kubelet waited in vain; it has {self.capacity()}.") from None
-
-    async def admit(self, requests: Mapping[str, int]) -> dict[str, Allocation] | None:
-        """Allocate one container's devices, or return None if too few are free."""
-        free = {name: self._free(name) for name in requests}
-        if any(len(free[name]) < count for name, count in requests.items()):
-            return None
-        allocations = {}
-        for name, count in requests.items():
-            plugin = self.plugins[name]
-            preferred = await plugin.prefer(free[name], [], count)
-            ids = list(dict.fromkeys(preferred + free[name]))[:count]
-            allocations[name] = Allocation(ids, await plugin.allocate(ids))
-            self._held.setdefault(name, set()).update(ids)
-        return allocations
-
-    def _free(self, name: str) -> list[str]:
-        healthy = self.plugins[name].healthy_ids if name in self.plugins else []
-        return [device for device in healthy if device not in self._held.get(name, ())]
 
     async def _register(self, request: pb.RegisterRequest) -> pb.Empty:
         channel = self._cleanup.enter_context(rpc.dial(self._folder / request.endpoint))

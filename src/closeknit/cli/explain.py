@@ -1,0 +1,136 @@
+"""`closeknit explain`"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from closeknit.admission.verdict import Verdict
+from closeknit.cli.common import Command, Exit, note, output_option, root_option, show
+from closeknit.cli.kubelet_options import kubelet_options
+from closeknit.model.errors import InputError
+from closeknit.model.idset import CpuSet
+from closeknit.model.kubelet import CpuOption, Scope, TopologyPolicy
+from closeknit.model.node_paths import KubeletPaths
+
+_MANAGERS = click.Choice(["none", "static"], case_sensitive=False)
+
+
+@click.command("explain", cls=Command)
+@click.argument(
+    "files",
+    metavar="POD...",
+    nargs=-1,
+    required=True,
+    type=click.Path(allow_dash=True, readable=False),
+)
+@root_option
+@output_option
+@click.option(
+    "--replicas",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Try N copies of each pod, and say how many fit.",
+)
+@click.option(
+    "--policy",
+    type=click.Choice([*map(str, TopologyPolicy)]),
+    help="What if this were the Topology Manager's policy?",
+)
+@click.option("--scope", type=click.Choice([*map(str, Scope)]), help="... its scope?")
+@click.option(
+    "--prefer-closest/--no-prefer-closest",
+    default=None,
+    help="... its option prefer-closest-numa-nodes?",
+)
+@click.option("--cpu-manager", type=_MANAGERS, help="... the CPU manager's policy?")
+@click.option("--cpu-options", metavar="NAME,...", help="... all of its options? Empty for none.")
+@click.option("--reserved-cpus", metavar="LIST", help="... the reserved CPUs, such as 0,32?")
+@click.option("--memory-manager", type=_MANAGERS, help="... the memory manager's policy?")
+@click.option(
+    "--device-hints",
+    type=click.Choice(["all-nodes", "device-nodes"]),
+    help="Which NUMA nodes device hints range over: all (the default), or from Kubernetes 1.36 "
+    "only those with such a device.",
+)
+@kubelet_options
+def command(
+    files: tuple[str, ...],
+    root: str,
+    output: str,
+    replicas: int | None,
+    paths: KubeletPaths,
+    **options: Any,
+) -> None:
+    """Say what the kubelet will do with these pods, and why.
+
+    POD is a file or folder of manifests, or - for standard input. Pods are admitted in the order
+    given. Exit status: 0 all admitted, 1 one is refused, 2 bad input, 3 not certain.
+    """
+    from closeknit.host.root import open_root
+    from closeknit.queries.explain import explain_pods, what_if
+    from closeknit.queries.kubelet_node import read_kubelet_node
+    from closeknit.queries.pod_files import read_pods
+
+    notes: list[str] = []
+    try:
+        pods = read_pods(files, notes)
+        node, about_node = read_kubelet_node(open_root(root), paths)
+        notes += about_node
+        result = explain_pods(what_if(node, _changes(options), notes), pods, replicas)
+    finally:
+        for text in notes:
+            note(text)
+    if output == "json":
+        from closeknit.render.explain_json import explain_document
+        from closeknit.render.json_output import to_json
+
+        click.echo(to_json(explain_document(result)))
+    else:
+        from closeknit.render.explain_text import explain_lines
+
+        show(explain_lines(result))
+    click.get_current_context().exit(_status(pod.verdict for pod in result.pods))
+
+
+def _status(verdicts: Iterable[Verdict]) -> Exit:
+    seen = set(verdicts)
+    if Verdict.REFUSED in seen:
+        return Exit.NO
+    return Exit.YES if seen == {Verdict.ADMITTED} else Exit.NOT_CERTAIN
+
+
+def _changes(options: dict[str, Any]) -> dict[str, object]:
+    """The what-if options that were given, as fields of KubeletSettings."""
+    readers: dict[str, tuple[str, Callable[[Any], object]]] = {
+        "policy": ("policy", TopologyPolicy),
+        "scope": ("scope", Scope),
+        "prefer_closest": ("prefer_closest", bool),
+        "cpu_manager": ("static_cpus", "static".__eq__),
+        "cpu_options": ("cpu_options", _cpu_options),
+        "reserved_cpus": ("reserved_cpus", _reserved_cpus),
+        "memory_manager": ("static_memory", "static".__eq__),
+        "device_hints": ("hints_on_device_nodes", "device-nodes".__eq__),
+    }
+    return {
+        field: read(options[name])
+        for name, (field, read) in readers.items()
+        if options[name] is not None
+    }
+
+
+def _cpu_options(text: str) -> frozenset[CpuOption]:
+    names = [name.strip().removesuffix("=true") for name in text.split(",") if name.strip()]
+    for name in names:
+        if name not in list(CpuOption):
+            raise InputError(
+                "--cpu-options", f"{name!r} is unknown", f"Choose from {', '.join(CpuOption)}"
+            )
+    return frozenset(map(CpuOption, names))
+
+
+def _reserved_cpus(text: str) -> CpuSet:
+    try:
+        return CpuSet.parse(text)
+    except ValueError as error:
+        raise InputError("--reserved-cpus", str(error), "Write a list such as 0-1,32") from None

@@ -1,0 +1,48 @@
+"""Reads the pods in the files that a user names."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from closeknit.formats.documents import MAX_BYTES
+from closeknit.formats.pods import decode_pods
+from closeknit.model.errors import InputError
+from closeknit.model.pod import Pod
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def read_user_file(name: str) -> bytes:
+    """`-` is standard input. Pipes work too. A byte over the limit lets the decoder refuse it."""
+    try:
+        if name == "-":
+            return sys.stdin.buffer.read(MAX_BYTES + 1)
+        with open(name, "rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(name, f"cannot be read ({error.strerror})", "Check the path") from error
+
+
+def read_pods(names: Sequence[str], notes: list[str]) -> list[Pod]:
+    """A folder stands for the manifests in it, as with `kubectl apply -f`."""
+    pods = []
+    for name in names:
+        for file in _manifests_in(name) if Path(name).is_dir() else [name]:
+            found, skipped = decode_pods(read_user_file(file), _title(file))
+            pods += found
+            notes += skipped
+    return require_pods(pods, ", ".join(map(_title, names)))
+
+
+def _title(name: str) -> str:
+    return "standard input" if name == "-" else name
+
+
+def _manifests_in(folder: str) -> list[str]:
+    return sorted(str(path) for path in Path(folder).glob("*") if path.suffix in _SUFFIXES)
+
+
+def require_pods(pods: list[Pod], where: str) -> list[Pod]:
+    if not pods:
+        raise InputError(where, "holds no pod", "Give a Pod, or a workload such as a Deployment")
+    return pods

@@ -1,0 +1,34 @@
+"""Tables and paragraphs as plain lines, for commands that must start fast and so do without rich.
+
+Styles are ANSI codes; `cli.common.show` drops them where they are not wanted.
+"""
+
+import textwrap
+from collections.abc import Sequence
+
+from closeknit.model import wording
+
+WIDTH = 100
+BOLD, RED, GREEN, YELLOW = 1, 31, 32, 33
+
+
+def styled(text: str, style: int) -> str:
+    return f"\x1b[{style}m{wording.printable(text)}\x1b[0m"
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
+    cells = [[wording.printable(cell) for cell in row] for row in (head, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    first, *rest = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return [indent + line for line in (styled(first, BOLD), *rest)]
+
+
+def paragraph(text: str, lead: str = "  ") -> list[str]:
+    return textwrap.wrap(
+        wording.printable(text),
+        WIDTH,
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
