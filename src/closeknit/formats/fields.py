@@ -1,0 +1,159 @@
+"""Reads typed values out of a document, so that every error names its file, field and cure."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from difflib import SequenceMatcher
+from typing import Any, TypeVar
+
+import msgspec
+
+from closeknit.model import wording
+from closeknit.model.errors import InputError
+
+T = TypeVar("T")
+
+_LONGEST_SHOWN = 60
+_LEAST_LIKENESS = 0.74  # lets in two swapped letters of four
+_SHAPES = {dict: "a mapping", list: "a list", bool: "true or false", type(None): "empty"}
+_TRUE, _FALSE = ("1", "t", "true"), ("0", "f", "false")
+
+
+def shown(text: str) -> str:
+    return repr(text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}...")
+
+
+def meant(word: str, known: Iterable[str]) -> str | None:
+    """Return the known word that this one is a slip for, if any."""
+    slip, best, best_likeness = _plain(word), None, _LEAST_LIKENESS
+    for other in known:
+        right = _plain(other)
+        # Real keys often extend one another, as kubeReservedCgroup does; a slip keeps about the
+        # length and the letters.
+        if abs(len(slip) - len(right)) <= 2 and len(set(slip) ^ set(right)) <= 3:
+            likeness = SequenceMatcher(None, slip, right).ratio()
+            if likeness > best_likeness:
+                best, best_likeness = other, likeness
+    return best
+
+
+def _plain(word: str) -> str:
+    return word.lower().replace("_", "").replace("-", "")
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    """The cure for a word that is not one of those known."""
+    right = meant(word, known)
+    return f"Write {right}" if right else f"Choose {wording.listing(known, 'or')}"
+
+
+class Field:
+    """A value and its place. One that is missing or null reads as empty."""
+
+    __slots__ = ("file", "path", "value")
+
+    def __init__(self, value: Any, file: str, path: str = "") -> None:
+        self.value = value
+        self.file = file
+        self.path = path
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}: {self.path}" if self.path else self.file
+
+    @property
+    def given(self) -> bool:
+        return self.value is not None
+
+    def error(self, problem: str, cure: str) -> InputError:
+        return InputError(self.where, problem, cure)
+
+    def __getitem__(self, key: str) -> "Field":
+        step = key if len(key) <= 2 * _LONGEST_SHOWN else shown(key)
+        path = f"{self.path}.{step}" if self.path else step
+        return Field(self._mapping().get(key), self.file, path)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._mapping()
+
+    def entries(self) -> dict[str, "Field"]:
+        return {key: self[key] for key in self._mapping()}
+
+    def elements(self) -> list["Field"]:
+        values = self._of(list, [], "Start each element with a dash")
+        return [Field(value, self.file, f"{self.path}[{at}]") for at, value in enumerate(values)]
+
+    def text(self) -> str:
+        quote = isinstance(self.value, bool)
+        return self._of(str, "", "Put it in quotes" if quote else "Check the indentation")
+
+    def flag(self) -> bool:
+        if isinstance(self.value, bool):
+            return self.value
+        if (word := self.text().lower()) not in _TRUE + _FALSE and self.given:
+            raise self.error(f"{shown(self.text())} is not true or false", "Write one of the two")
+        return word in _TRUE
+
+    def integer(self, lowest: int, highest: int) -> int:
+        text = self.text()
+        if not re.fullmatch(r"[-+]?[0-9]{1,20}", text) or not lowest <= int(text) <= highest:
+            cure = f"Give a whole number from {lowest} to {highest}"
+            raise self.error(f"cannot be {shown(text)}" if text else "is missing", cure)
+        return int(text)
+
+    def choice(self, known: Collection[str], default: str) -> str:
+        if (word := self.text() or default) not in known:
+            raise self.error(f"cannot be {shown(word)}", suggestion(word, known))
+        return word
+
+    def parsed(self, parse: Callable[[str], T], cure: str) -> T:
+        """`parse` says what is wrong in a ValueError."""
+        try:
+            return parse(self.text())
+        except ValueError as error:
+            raise self.error(str(error), cure) from error
+
+    def convert(self, into: type[T]) -> T:
+        """Build a msgspec type in one go. Faster than a walk, for long lists of small records."""
+        try:
+            return msgspec.convert(self.value, into, strict=False)
+        except msgspec.ValidationError as error:
+            problem, _, path = str(error).removesuffix("`").partition(" - at `$")
+            place = Field(None, self.file, (self.path + path).removeprefix("."))
+            cure = "Correct it"
+            if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.S):
+                problem = f"has the unknown key {shown(unknown[1])}"
+                right = meant(unknown[1], _keys_of(into))
+                cure = f"Write {right}" if right else "Remove it"
+            raise place.error(problem[0].lower() + problem[1:200], cure) from error
+
+    def allow_only(self, known: Collection[str]) -> None:
+        for key in self._mapping():
+            if key not in known:
+                raise self[key].error("is not a known key", suggestion(key, known))
+
+    def slips(self, known: Collection[str]) -> dict[str, str]:
+        """Among keys that would be ignored, find those that look like a known one."""
+        near = {key: meant(key, known) for key in self._mapping() if key not in known}
+        return {key: right for key, right in near.items() if right}
+
+    def refuse_slips(self, *known: str) -> None:
+        for key, right in self.slips(known).items():
+            raise self[key].error("is not a known key", f"Write {right}")
+
+    def _mapping(self) -> Mapping[str, Any]:
+        return self._of(dict, {}, "Write `key: value` lines, with a space after each colon")
+
+    def _of(self, shape: type[T], empty: T, cure: str) -> T:
+        if isinstance(self.value, shape):
+            return self.value
+        if self.value is None:
+            return empty
+        found = _SHAPES.get(type(self.value)) or shown(self.value)
+        raise self.error(f"is {found}, but should be {_SHAPES.get(shape, 'text')}", cure)
+
+
+def _keys_of(into: type) -> list[str]:
+    from msgspec.json import schema_components
+
+    _, structs = schema_components([into])
+    return [key for struct in structs.values() for key in struct.get("properties", ())]
