@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from closeknit.formats import versioned
 
@@ -16,6 +16,8 @@ class Manifest(Struct, frozen=True):
     gpu_memory_bytes: dict[str, Annotated[int, Meta(ge=0, lt=1 << 62)]] = field(
         default_factory=dict
     )
+    # There may be a kubelet, but its files could not be read. The node must not pass for idle.
+    kubelet_unread: bool | UnsetType = UNSET
 
 
 def decode(content: bytes | None, root: str) -> Manifest:

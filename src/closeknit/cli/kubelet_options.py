@@ -1,0 +1,46 @@
+"""The options that say where a kubelet's files are."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import click
+
+from closeknit.model import node_paths
+from closeknit.model.node_paths import KubeletPaths
+
+_OPTIONS = {
+    "kubelet_dir": (
+        "DIR",
+        f"The kubelet's folder. By default its --root-dir, or {node_paths.KUBELET_DIR}.",
+    ),
+    "kubelet_config": (
+        "FILE",
+        "Its configuration, or a dump of /configz. By default its --config, or config.yaml.",
+    ),
+    "kubelet_config_dir": ("DIR", "Its drop-in folder. By default its --config-dir."),
+    "device_plugin_dir": (
+        "DIR",
+        f"The folder of its device checkpoint. By default {node_paths.DEVICE_PLUGIN_DIR}.",
+    ),
+    "pod_resources_socket": (
+        "SOCKET",
+        f"Its PodResources API. By default {node_paths.POD_RESOURCES_SOCKET} in its folder.",
+    ),
+}
+
+
+def kubelet_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options to a command, which gets them all as `paths`."""
+
+    @wraps(command)
+    def with_paths(*arguments: Any, **options: Any) -> None:
+        paths = KubeletPaths(**{name: options.pop(name) for name in _OPTIONS})
+        command(*arguments, paths=paths, **options)
+
+    decorated: Callable[..., None] = with_paths
+    for name, (metavar, text) in reversed(_OPTIONS.items()):
+        flag = f"--{name.replace('_', '-')}"
+        path = click.Path(readable=False)  # for the shell's completion; the query checks it
+        decorated = click.option(flag, type=path, metavar=metavar, help=text)(decorated)
+    return decorated

@@ -1,0 +1,68 @@
+"""Tells which pods of the state files still hold what is recorded for them.
+
+The state files know pods by UID. PodResources lists the active ones by name, and leaves out plain
+init containers. So the two are matched by what is held, and by name where the logs tell it.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from closeknit.model.kubelet import Assignments, MemoryBlock
+from closeknit.model.pod import CPU
+
+
+class Holding(NamedTuple):
+    container: str
+    resource: str
+    what: str | int | MemoryBlock  # a device's ID, a CPU, or a block
+
+
+class ListedPod(Struct, frozen=True):
+    name: str  # namespace/name
+    containers: frozenset[str]
+    holdings: frozenset[Holding]
+
+
+def match_pods(
+    assignments: Assignments,
+    listed: Sequence[ListedPod],
+    names: Mapping[str, str],
+    with_folder: Collection[str] | None,
+) -> dict[str, str | None]:
+    """Return the UIDs that are still active, each with its name if that is known."""
+    pairs = []
+    for uid, held in _holdings(assignments).items():
+        has_folder = with_folder is None or uid in with_folder
+        for pod in listed:
+            if names.get(uid, pod.name) != pod.name:
+                continue
+            visible = {one for one in held if one.container in pod.containers}
+            same = visible == pod.holdings
+            shared = len(visible & pod.holdings)
+            # With nothing to compare, the pod may be one whose init container holds it all.
+            unseen = same and not visible and (has_folder or uid in names)
+            if shared or unseen:
+                pairs.append(((shared > 0, same, has_folder, uid in names, shared), uid, pod))
+    active: dict[str, str | None] = {}
+    taken = set()
+    for (*_, named, shared), uid, pod in sorted(pairs, key=lambda pair: pair[0], reverse=True):
+        if uid not in active and pod.name not in taken:
+            taken.add(pod.name)
+            active[uid] = pod.name if named or shared else None
+    return active
+
+
+def _holdings(assignments: Assignments) -> dict[str, set[Holding]]:
+    held: dict[str, set[Holding]] = defaultdict(set)
+    for (uid, container), resources in assignments.devices.items():
+        held[uid] |= {
+            Holding(container, name, id_) for name in resources for id_ in resources[name]
+        }
+    for (uid, container), cpus in assignments.cpus.items():
+        held[uid] |= {Holding(container, CPU, cpu) for cpu in cpus}
+    for (uid, container), blocks in assignments.memory.items():
+        held[uid] |= {Holding(container, block.resource, block) for block in blocks}
+    return held

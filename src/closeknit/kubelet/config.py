@@ -1,0 +1,51 @@
+"""Reads a kubelet's settings: its file, then its drop-ins, then its flags."""
+
+from collections.abc import Iterator
+
+from closeknit.formats import kubelet_config
+from closeknit.formats.fields import Field
+from closeknit.kubelet.layout import Layout
+from closeknit.kubelet.place import Place
+from closeknit.model.errors import InputError
+from closeknit.model.kubelet import KubeletSettings
+
+
+def read_settings(layout: Layout) -> tuple[KubeletSettings | None, list[str]]:
+    """Return None if nothing at all tells the settings, and notes."""
+    layers, notes = [], []
+    if layout.config and (content := layout.config.read()) is not None:
+        layers.append(kubelet_config.decode_layer(content, str(layout.config)))
+    elif layout.config and layout.flags:
+        cure = "Give it, or a dump of /configz, with --kubelet-config"
+        raise InputError(str(layout.config), "is the running kubelet's file, but is missing", cure)
+    if layout.drop_ins:
+        drop_ins = [
+            kubelet_config.decode_layer(place.read() or b"", str(place), drop_in=True)
+            for place in _drop_ins(layout.drop_ins)
+        ]
+        layers += drop_ins
+        if drop_ins and layout.drop_ins_guessed:
+            notes.append(f"Taking {layout.drop_ins} for the kubelet's drop-in folder.")
+        elif layout.flags and not layout.drop_ins.exists:
+            notes.append(
+                f"{layout.drop_ins}, the running kubelet's drop-in folder, is missing, so settings "
+                "may be too. Give it with --kubelet-config-dir."
+            )
+    if not (layers or layout.flags):
+        return None, [
+            f"No kubelet configuration is at {layout.config}, so the kubelet's defaults are "
+            "assumed, which align nothing. Give one with --kubelet-config."
+        ]
+    notes += [note for layer in layers for note in kubelet_config.slips(layer)]
+    flags = layout.flags.settings if layout.flags else Field(None, "")
+    return kubelet_config.merge(layers, flags), notes
+
+
+def _drop_ins(folder: Place) -> Iterator[Place]:
+    """In the kubelet's order: by name, depth first, and not through links to folders."""
+    for name in folder.names():
+        place = folder / name
+        if not place.files.link(place.path) and place.files.names(place.path):
+            yield from _drop_ins(place)
+        elif name.endswith(".conf"):
+            yield place

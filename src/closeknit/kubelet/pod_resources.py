@@ -1,0 +1,89 @@
+"""Asks a kubelet's PodResources API for its devices and its active pods."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from msgspec import Struct
+
+from closeknit.formats.devices_file import node_set
+from closeknit.kubelet import rpc
+from closeknit.kubelet.active_pods import Holding, ListedPod
+from closeknit.kubelet.proto import pod_resources_pb2 as pb
+from closeknit.model.errors import InputError
+from closeknit.model.idset import EMPTY, NodeSet
+from closeknit.model.kubelet import KnownDevice, MemoryBlock
+from closeknit.model.pod import CPU
+
+TIMEOUT_SECONDS = 5.0
+
+LIST = rpc.Method("/v1.PodResourcesLister/List", pb.Empty, pb.ListResponse)
+GET_ALLOCATABLE = rpc.Method(
+    "/v1.PodResourcesLister/GetAllocatableResources", pb.Empty, pb.AllocatableResponse
+)
+
+
+class Report(Struct, frozen=True):
+    devices: dict[str, tuple[KnownDevice, ...]]  # healthy ones only
+    pods: list[ListedPod]
+
+
+def ask(socket: Path) -> Report:
+    """Raise InputError if there is no answer."""
+    # On a thread of its own, since a program that calls us may be running a loop already.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, _ask(socket)).result()
+
+
+async def _ask(socket: Path) -> Report:
+    try:
+        with rpc.dial(socket) as channel:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                listed = await LIST.unary(channel)(pb.Empty())
+                allocatable = await GET_ALLOCATABLE.unary(channel)(pb.Empty())
+    except (*rpc.CALL_ERRORS, DecodeError) as error:
+        cure = (
+            "Run as root" if isinstance(error, PermissionError) else "Check that the kubelet runs"
+        )
+        raise InputError(str(socket), f"gave no answer ({rpc.describe(error)})", cure) from error
+    return Report(_devices(allocatable.devices), [_pod(pod) for pod in listed.pods])
+
+
+def _nodes(topology: pb.TopologyInfo) -> NodeSet:
+    return node_set(node.id for node in topology.nodes)
+
+
+def _devices(entries: Iterable[pb.ContainerDevices]) -> dict[str, tuple[KnownDevice, ...]]:
+    """A device on several nodes comes once for each, and the order is a Go map's."""
+    found: dict[str, dict[str, NodeSet | None]] = {}
+    for entry in entries:
+        nodes = found.setdefault(entry.resource_name, {})
+        for id_ in entry.device_ids:
+            nodes.setdefault(id_, None)
+            if entry.HasField("topology"):
+                nodes[id_] = (nodes[id_] or EMPTY) | _nodes(entry.topology)
+    return {
+        resource: tuple(KnownDevice(id_, found[resource][id_]) for id_ in sorted(found[resource]))
+        for resource in sorted(found)
+    }
+
+
+def _pod(pod: pb.PodResources) -> ListedPod:
+    return ListedPod(
+        name=f"{pod.namespace}/{pod.name}",
+        containers=frozenset(container.name for container in pod.containers),
+        holdings=frozenset(one for container in pod.containers for one in _holdings(container)),
+    )
+
+
+def _holdings(container: pb.ContainerResources) -> Iterator[Holding]:
+    for cpu in container.cpu_ids:
+        yield Holding(container.name, CPU, cpu)
+    for devices in container.devices:
+        for id_ in devices.device_ids:
+            yield Holding(container.name, devices.resource_name, id_)
+    for memory in container.memory:
+        block = MemoryBlock(_nodes(memory.topology), memory.memory_type, memory.size)
+        yield Holding(container.name, block.resource, block)
