@@ -25,6 +25,11 @@ def snapshot(root, file):
 
 @pytest.mark.parametrize("root", [LIVE, *(f"sample:{name}" for name in SAMPLES)])
 def test_a_snapshot_reads_as_its_source(root, tmp_path):
+    if root == "/":  # this machine's hardware, but never its kubelet
+        root = tmp_path / "live"
+        root.mkdir()
+        for part in ("sys", "proc", "dev"):
+            (root / part).symlink_to(f"/{part}")
     first = snapshot(root, tmp_path / "first.tar")
     assert read_machine(first) == read_machine(root)
     assert snapshot(first, tmp_path / "second.tar").read_bytes() == first.read_bytes()

@@ -9,6 +9,7 @@ from closeknit import read_machine
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.root import open_root
 from closeknit.model.machine import CoreKind
+from closeknit.model.node_paths import KubeletPaths
 from closeknit.queries.snapshot import copy_node
 from closeknit.render.json_output import to_json
 from closeknit.render.topology_json import machine_document
@@ -97,7 +98,7 @@ def test_gpus(capture):
 
 
 def test_a_snapshot_reads_the_same(capture, tmp_path):
-    snapshot = as_archive(copy_node(capture.root), tmp_path / "node.tar")
+    snapshot = as_archive(copy_node(capture.root, KubeletPaths())[0], tmp_path / "node.tar")
     assert read_machine(snapshot) == capture.machine
 
 

@@ -5,19 +5,25 @@ from pathlib import Path
 import click
 
 from closeknit.cli.common import Command, note, root_option
+from closeknit.cli.kubelet_options import kubelet_options
 from closeknit.model import wording
+from closeknit.model.node_paths import KubeletPaths
 
 
 @click.command("snapshot", cls=Command)
 @click.argument("file")
 @root_option
-def command(file: str, root: str) -> None:
+@kubelet_options
+def command(file: str, root: str, paths: KubeletPaths) -> None:
     """Pack this node into FILE, for --root to open elsewhere.
 
-    FILE ends in .tar, .tar.gz or .tar.xz, and is replaced if it exists. It holds no serial
-    numbers, secrets or environments.
+    FILE ends in .tar, .tar.gz or .tar.xz, and is replaced if it exists. It holds the hardware,
+    the kubelet's settings and devices, and what each pod was given, with the pod's name. It holds
+    no serial numbers, secrets or environments.
     """
     from closeknit.queries.snapshot import take_snapshot
 
-    size_bytes = take_snapshot(root, Path(file))
+    size_bytes, notes = take_snapshot(root, Path(file), paths)
+    for text in notes:
+        note(text)
     note(f"Wrote {file} ({wording.size(size_bytes)}). Open it with --root.")

@@ -2,7 +2,15 @@
 
 from pathlib import Path
 
-from closeknit.formats import snapshot_manifest, versioned
+from msgspec import UNSET
+
+from closeknit.formats import (
+    devices_file,
+    kubelet_config,
+    kubelet_state,
+    snapshot_manifest,
+    versioned,
+)
 from closeknit.host.atomic import replace_file
 from closeknit.host.discovery.gpus import read_gpus
 from closeknit.host.discovery.machine import discover_gpus
@@ -10,23 +18,28 @@ from closeknit.host.files.archive import packer_for
 from closeknit.host.files.tree import Tree
 from closeknit.host.root import Root, open_root
 from closeknit.host.snapshot import copy_hardware
+from closeknit.kubelet.pod_folders import log_folders
+from closeknit.model import node_paths
 from closeknit.model.errors import InputError
+from closeknit.model.node_paths import KubeletPaths
+from closeknit.queries.kubelet_node import KubeletFacts, read_kubelet
 
 _CURE = "Name a file in a folder that exists and that you may write to"
 
 
-def take_snapshot(root: str, file: Path) -> int:
-    """Write the whole archive or nothing, and return its size."""
+def take_snapshot(root: str, file: Path, paths: KubeletPaths) -> tuple[int, list[str]]:
+    """Write the whole archive or nothing, and return its size and notes on what it lacks."""
     pack = packer_for(str(file))
-    content = pack(copy_node(open_root(root)))
+    tree, notes = copy_node(open_root(root), paths)
+    content = pack(tree)
     try:
         replace_file(file, content)
     except OSError as error:
         raise InputError(str(file), f"cannot be written ({error.strerror})", _CURE) from error
-    return len(content)
+    return len(content), notes
 
 
-def copy_node(root: Root) -> Tree:
+def copy_node(root: Root, paths: KubeletPaths) -> tuple[Tree, list[str]]:
     tree = copy_hardware(root.look())
     unsized = {gpu.key for gpu in read_gpus(tree) if gpu.memory_bytes is None}
     memory = {
@@ -34,6 +47,30 @@ def copy_node(root: Root) -> Tree:
         for gpu in discover_gpus(root)
         if gpu.memory_bytes and gpu.key in unsized
     }
-    manifest = snapshot_manifest.Manifest(gpu_memory_bytes=memory)
+    try:
+        facts, notes = read_kubelet(root, paths)
+    except InputError as error:
+        if paths != KubeletPaths():  # the user asked for the kubelet by name
+            raise
+        facts, notes = None, [f"{error} The snapshot holds only hardware; explain will refuse it."]
+    if facts:
+        _add_kubelet(tree, facts)
+    manifest = snapshot_manifest.Manifest(
+        gpu_memory_bytes=memory, kubelet_unread=UNSET if facts else True
+    )
     tree.add_file(snapshot_manifest.PATH, versioned.encode(manifest))
-    return tree
+    return tree, notes
+
+
+def _add_kubelet(tree: Tree, facts: KubeletFacts) -> None:
+    """Files are written anew from the values read, so nothing else in them can leak."""
+    if facts.settings:
+        tree.add_file(node_paths.KUBELET_CONFIG, kubelet_config.encode(facts.settings))
+    if facts.devices is not None:
+        tree.add_file(devices_file.PATH, devices_file.encode(facts.devices))
+    for name, content in kubelet_state.encode(facts.state, facts.devices or {}).items():
+        of_devices = name == kubelet_state.DEVICE_FILE
+        folder = node_paths.DEVICE_PLUGIN_DIR if of_devices else node_paths.KUBELET_DIR
+        tree.add_file(f"{folder}/{name}", content)
+    for folder in log_folders(facts.pod_names):
+        tree.add_folder(folder)

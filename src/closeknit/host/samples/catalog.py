@@ -8,8 +8,12 @@ from closeknit.formats import snapshot_manifest, versioned
 from closeknit.host.files.tree import Tree
 from closeknit.host.samples.cpus import CpuLayout, add_cpus
 from closeknit.host.samples.gpus import GpuLayout, add_gpu
+from closeknit.host.samples.kubelet import add_kubelet
 from closeknit.model import wording
 from closeknit.model.errors import InputError
+from closeknit.model.idset import CpuSet
+from closeknit.model.kubelet import KubeletSettings, TopologyPolicy
+from closeknit.model.pod import MEMORY
 
 _DATA_CENTER_CLASS = 0x038000
 
@@ -18,12 +22,15 @@ class Sample(Struct, frozen=True):
     cpus: CpuLayout
     gpus: tuple[GpuLayout, ...] = ()
     driver_memory_gib: Mapping[str, int] = field(default_factory=dict)  # told by ioctl alone
+    kubelet: KubeletSettings | None = None
 
     def build(self) -> Tree:
         tree = Tree()
         add_cpus(tree, self.cpus)
         for gpu in self.gpus:
             add_gpu(tree, gpu)
+        if self.kubelet:
+            add_kubelet(tree, self.kubelet)
         memory = {address: gib << 30 for address, gib in self.driver_memory_gib.items()}
         manifest = snapshot_manifest.Manifest(gpu_memory_bytes=memory)
         tree.add_file(snapshot_manifest.PATH, versioned.encode(manifest))
@@ -88,6 +95,7 @@ SAMPLES = {
             gib_per_node=32,
         ),
         (GpuLayout(path=_IGPU_PATH, device=0x7D55, card=1, render=128, gts=2),),
+        kubelet=KubeletSettings(),
     ),
     # Card and render numbers do not pair up.
     "mixed": Sample(
@@ -100,11 +108,13 @@ SAMPLES = {
             ),
         ),
         {"0000:03:00.0": 16, "0000:13:00.0": 12},
+        kubelet=KubeletSettings(),
     ),
     # One card is split into four VFs, one of them given to a VM. The other card is whole.
     "flex": Sample(
         CpuLayout(model="Sample server CPU", cores_per_node=16, gib_per_node=128),
         _flex_with_vfs(),
+        kubelet=KubeletSettings(),
     ),
     "server": Sample(
         CpuLayout(
@@ -116,6 +126,13 @@ SAMPLES = {
             huge_pages_per_node={2 << 20: 1024, 1 << 30: 8},
         ),
         _max_cards(),
+        kubelet=KubeletSettings(
+            policy=TopologyPolicy.SINGLE_NUMA_NODE,
+            static_cpus=True,
+            reserved_cpus=CpuSet.of([0, 32]),
+            static_memory=True,
+            reserved_memory={0: {MEMORY: 100 << 20}},  # the default eviction threshold
+        ),
     ),
 }
 
