@@ -68,6 +68,7 @@ def laughs():
 REFUSED = {
     "indent": ("a:\n  b: 1\n c: 2", "line 3: is not valid YAML"),
     "tab": ("a:\n\tb: 1", "Indent with spaces"),
+    "pasted": ("a:\xa01\nb: 2", "no-break spaces"),
     "template": ("a: {{ .Values.a }}", "render it first"),
     "twice": ("kind: a\nkind: b", "line 2: has the key 'kind' twice"),
     "twice in JSON": ('{"a": 1, "a": 2}', "has the key 'a' twice"),

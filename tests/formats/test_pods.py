@@ -95,6 +95,7 @@ def test_pod_level_requests_come_from_the_containers_and_then_from_the_limits():
         (with_resources("limits: {hugepages-2Mi: 2Mi}"), "no cpu or memory"),
         (with_resources("limits: {cpu: 1, hugepages-2Mi: 3Mi}"), "a multiple of 2Mi"),
         (with_resources("limits: {cpu: 1, hugepages-0: 0}"), "names no page size"),
+        (with_resources("limits: {cpu: null}"), "has no value"),
         (with_resources("limits: {cpu: -1}"), "is negative"),
         (with_resources("limits: {memory: 1GB}"), "[0].resources.limits.memory: '1GB' is not"),
         (with_resources("limits: {cpus: 1}"), "Write cpu."),

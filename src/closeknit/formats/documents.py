@@ -32,6 +32,14 @@ _WORDS: dict[str, bool | None] = {
     for spelling in (word, word.title(), word.upper())
 }
 _INTEGER = re.compile(r"[-+]?(0x[0-9a-fA-F]{1,16}|0o?[0-7]{1,22}|0b[01]{1,64}|[1-9][0-9]{0,19})")
+# What is seen near a syntax error -> its likely cure.
+_CURES = {
+    "{{": "If it is a template, render it first",
+    "\xa0": "Replace the no-break spaces with plain ones",
+    "```": "Remove the Markdown fence",
+    "// ": "Start a comment with #",
+    "\t": "Indent with spaces, not tabs",
+}
 _MERGE = object()
 _NO_KEY = object()
 
@@ -128,12 +136,9 @@ def _read_yaml(text: str, where: str) -> list[tuple[int, Any]]:
         line = error.problem_mark.line + 1 if error.problem_mark else builder.line
         if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may notice first
             raise InputError(f"{where}, line {line}", *_TOO_DEEP) from error
-        near = "".join(text.split("\n", line)[max(line - 2, 0) : line])
-        cure = "Check the indentation and the quotes"
-        if "{{" in near:
-            cure = "If it is a template, render it first"
-        elif "\t" in near:
-            cure = "Indent with spaces, not tabs"
+        near = "".join(text.split("\n", line)[max(line - 3, 0) : line])
+        cures = (cure for sign, cure in _CURES.items() if sign in near)
+        cure = next(cures, "Check the indentation and the quotes")
         problem = f"is not valid YAML ({error.problem})"
         raise _YamlSyntaxError(f"{where}, line {line}", problem, cure) from error
     except (yaml.YAMLError, UnicodeError) as error:

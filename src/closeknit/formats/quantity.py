@@ -33,10 +33,12 @@ def parse_milli(text: str) -> int:
 
 
 def read_milli(field: Field) -> int:
-    """Read an amount of a resource. Null is 0, as it is to Kubernetes."""
+    """Read an amount of a resource."""
+    if not field.given:  # 0 to `kubectl create`, but no key at all to `kubectl apply`
+        raise field.error("has no value", "Give an amount, or remove the key")
     if isinstance(field.value, bool):
         raise field.error("is true or false, but should be a quantity", _CURE)
-    milli = field.parsed(parse_milli, _CURE) if field.given else 0
+    milli = field.parsed(parse_milli, _CURE)
     if milli < 0:
         raise field.error("is negative", "Give 0 or more")
     return milli
