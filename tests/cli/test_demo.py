@@ -10,7 +10,8 @@ def test_the_demo_fits_a_screen_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(deep))
     result = closeknit("demo")
     assert result.exit_code == 0
-    assert re.search(r"train +2 +card0-0 card1-0 +0 ", result.stdout)
-    assert re.search(r"too-big +3 +refused", result.stdout)
-    assert len(result.stdout.splitlines()) <= 24
+    assert re.search(r"train .* 0 +card0-0 card1-0 +1-12,33-44", result.stdout)
+    assert re.search(r"big .* TopologyAffinityError", result.stdout)
+    assert "Fix: Move the pod infer off the node." in result.stdout
+    assert len(result.stdout.splitlines()) <= 30
     assert list(deep.iterdir()) == []

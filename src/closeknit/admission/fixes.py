@@ -145,7 +145,7 @@ class Fixer:
             return
         gone, is_fewest = self._pods_to_move(uids)
         names = wording.listing(movable[uid] for uid in gone)
-        pods = "the pod" if len(gone) == 1 else f"these {len(gone)} pods"
+        pods = "the pod" if len(gone) == 1 else "the pods"
         rank = "" if len(gone) == 1 else "; no fewer will do" if is_fewest else "; fewer may do"
         yield f"Move {pods} {names} off the node{rank}."
 
@@ -177,7 +177,7 @@ class Fixer:
                 replace(settings, policy=policy)
             ):
                 loose = policy in (TopologyPolicy.BEST_EFFORT, TopologyPolicy.NONE)
-                cost = ", which admits pods without aligning them" if loose else ""
+                cost = ", which does not insist on alignment" if loose else ""
                 yield f"Set the kubelet's topologyManagerPolicy to {policy}{cost}."
                 break
         options = settings.cpu_options - {CpuOption.FULL_CORES}

@@ -126,10 +126,9 @@ class _Explainer:
             TopologyPolicy.RESTRICTED: "restricted admits only the width on an empty machine",
             TopologyPolicy.BEST_EFFORT: "only the width on an empty machine is preferred",
         }[self._policy]
+        ideal = wording.count(hints.ideal_width, "empty NUMA node")
         width = _width(narrowest_width(hints, self._budget))
-        sentence = f"{_what(hints)} would fit on {_width(hints.ideal_width)} if that were empty"
-        if hints.ideal_width > 1:
-            sentence = sentence.replace("that were", "they were")
+        sentence = f"{_what(hints)} would fit on {ideal}"
         return (
             f"{sentence}, but what is free ({free}) takes {width}, and {rule}.{self._aside(hints)}"
         )
@@ -194,6 +193,11 @@ class _Explainer:
                 yield from self._hint(step)
         if self._policy is not TopologyPolicy.NONE and not any(s.decision.lists for s in first):
             yield "It asks for nothing that is tied to a NUMA node, so any node will do."
+        for step in first:
+            hint = step.decision.hint
+            if hint and hint.numa and step.memory and not step.memory <= hint.numa:
+                strayed = f"Its memory comes from {phrases.nodes(step.memory)}, beyond the hint."
+                yield self._about(step, strayed, of_merge=False)
         yield from self._unpinned()
 
     def _hint(self, step: Step) -> Iterator[str]:
@@ -212,7 +216,7 @@ class _Explainer:
             return
         yield self._about(step, self._nothing_preferred(step.decision))
         short = [_what(hints) for hints in lists if hints.regions and not hints.lists(nodes.bits)]
-        sentence = f"best-effort admits it all the same, with the hint {phrases.nodes(nodes)}."
+        sentence = f"best-effort admits it all the same, with {phrases.nodes(nodes)} as the hint."
         if short:
             sentence += (
                 " That hint is only what the resources' hints have in common, and does not hold "

@@ -61,7 +61,8 @@ def explanation(pod: PodPrediction) -> Iterator[str]:
     if pod.verdict is not Verdict.REFUSED:
         yield from _placements("CONTAINER", [(one.name, one) for one in pod.containers])
     yield from paragraph(" ".join(pod.why), "  Why: ")
-    for fix in pod.fixes:
+    none_found = ["None found that takes just one change."] * (pod.verdict is Verdict.REFUSED)
+    for fix in pod.fixes or none_found:
         yield from paragraph(fix, "  Fix: ")
     yield from _warnings(pod)
 

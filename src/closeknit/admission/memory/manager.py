@@ -22,7 +22,7 @@ from closeknit.admission.turn import RefusedError, Turn, allocation_error
 from closeknit.admission.verdict import Hint, Need
 from closeknit.model import wording
 from closeknit.model.idset import EMPTY, NodeSet
-from closeknit.model.kubelet import MemoryBlock, Owner, TopologyPolicy
+from closeknit.model.kubelet import MemoryBlock, Owner, Scope, TopologyPolicy
 from closeknit.model.pod import Amounts, Container, Pod, Qos, Role, is_memory
 
 _NO_DEFAULT = (
@@ -195,15 +195,20 @@ class MemoryManager:
                     f"It needs {phrases.amount_of(resource, size)}, and the whole node has only "
                     f"{wording.size(free)} free."
                 )
-        start = f"{phrases.amounts_of(amounts)} needs more than {phrases.nodes(nodes)} can give"
+        start = f"There is no room for {phrases.amounts_of(amounts)} on {phrases.nodes(nodes)}"
+        joint = "and"
         if not hints.regions and hints.unbound:
             width = wording.count(least_width(hints.unbound, self._budget) or 0, "NUMA node")
-            start = f"{phrases.amounts_of(amounts)} is free on {width}"
-        return f"{start}, but {describe_groups(account)}."
+            start = f"There is room for {phrases.amounts_of(amounts)} on {width}"
+            joint = "but"
+        return f"{start}, {joint} {describe_groups(account)}."
 
     def _no_opinion(self, turn: Turn, container: Container) -> str:
         if self._setup.settings.policy is TopologyPolicy.NONE:
             return ""
+        by_pod = self._setup.settings.scope is Scope.POD
+        if by_pod and (unseen := self.wanted(container).keys() - self.wanted(None)):
+            return f" In pod scope, {min(unseen)} gets no hint if only init containers ask for it."
         if self._describe(turn, container).regions:
             return ""
         return (
