@@ -1,9 +1,11 @@
-"""A device plugin with one device, whose grant is nothing but CDI names. Run it in the lab.
+"""A device plugin with no preferences, whose grant is nothing but CDI names. Run it in the lab.
 
-python -m tests.cluster.harness.stub_plugin RESOURCE CDI_NAME...
+python -m tests.cluster.harness.stub_plugin RESOURCE [CDI_NAME...] [--numa 0 0 1,2 ...]
+
+It has one device for each word after --numa, or else a single one with no topology.
 """
 
-import sys
+import argparse
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +15,20 @@ import grpc
 from bench.deviceplugin.wire import PLUGIN_DIR, pb
 
 
-def main(resource: str, *cdi_names: str) -> None:
+def _device(number: int, home: str) -> object:
+    topology = pb.Topology(nodes=[pb.NumaNode(id=int(node)) for node in home.split(",")])
+    return pb.Device(id=f"device{number}", health="Healthy", topology=topology)
+
+
+def main(resource: str, cdi_names: list[str], numa: list[str]) -> None:
+    devices = [_device(*item) for item in enumerate(numa)] or [
+        pb.Device(id="only", health="Healthy")
+    ]
     grant = pb.Grant(cdi_devices=[pb.CdiDevice(name=name) for name in cdi_names])
     reply = pb.GrantPerContainer(containers=[grant]).SerializeToString()
 
     def list_and_watch(*_: object) -> Iterator[bytes]:
-        yield pb.DeviceList(devices=[pb.Device(id="only", health="Healthy")]).SerializeToString()
+        yield pb.DeviceList(devices=devices).SerializeToString()
         threading.Event().wait()
 
     methods = {
@@ -38,4 +48,8 @@ def main(resource: str, *cdi_names: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("resource")
+    parser.add_argument("cdi_names", nargs="*")
+    parser.add_argument("--numa", nargs="+", default=[])
+    main(**vars(parser.parse_args()))
