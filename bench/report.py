@@ -16,6 +16,14 @@ class BenchError(Exception):
 class Target:
     limit: float
     strict: bool = False  # the limit itself is a miss
+    at_least: bool = False  # more is better
+
+    @property
+    def sign(self) -> str:
+        return (">" if self.at_least else "<") + ("" if self.strict else "=")
+
+    def met_by(self, value: float) -> bool:
+        return not self.strict if value == self.limit else (value > self.limit) == self.at_least
 
 
 @dataclass(frozen=True)
@@ -30,15 +38,12 @@ class Figure:
     def met(self) -> bool:
         if self.value is None:
             return False
-        if self.target is None:
-            return True
-        limit = self.target.limit
-        return self.value < limit if self.target.strict else self.value <= limit
+        return self.target is None or self.target.met_by(self.value)
 
     def cells(self) -> tuple[str, ...]:
         target = ""
         if self.target:
-            target = f"{'<' if self.target.strict else '<='} {self._amount(self.target.limit)}"
+            target = f"{self.target.sign} {self._amount(self.target.limit)}"
         verdict = "MISSED" if not self.met else "met" if self.target else ""
         value = self._amount(self.value) or "never"
         return self.name, value, target, self._amount(self.baseline), verdict
@@ -52,12 +57,14 @@ class Figure:
 @dataclass(frozen=True)
 class Table:
     title: str
-    baseline: str  # whose figures the baselines are
+    baseline: str  # whose figures the baselines are; empty for none
     figures: Sequence[Figure]
 
     def __str__(self) -> str:
         head = ("figure", "closeknit", "target", self.baseline, "verdict")
         rows = [head, ("---",) * len(head), *(figure.cells() for figure in self.figures)]
+        if not self.baseline:
+            rows = [row[:3] + row[4:] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = (f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
         return "\n".join((self.title, "", *lines))
