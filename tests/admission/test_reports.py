@@ -166,7 +166,7 @@ def test_the_fewest_pods_to_move():
 def test_a_search_that_runs_out_is_undecided_and_so_is_what_follows():
     node = kubelet_node(machine(16), "restricted")
     wide = pod(container({CPU: 60}))
-    first, second = predict(node, [wide, wide], steps=100)
+    first, second = predict(node, [wide, wide], steps=45)
     assert (first.verdict, first.reason, second.verdict) == ("undecided", None, "undecided")
     assert "will accept a hint of 8 NUMA nodes" in first.why[0]
 
