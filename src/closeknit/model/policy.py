@@ -1,0 +1,71 @@
+"""The CPU policy's configuration: a TopologyAwarePolicy's `spec`, with its defaults."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+from msgspec import Struct, field
+
+from closeknit.model.cpu_class import ClassSettings
+from closeknit.model.idset import CpuSet
+from closeknit.model.pod import Qos
+
+
+class Level(StrEnum):
+    SYSTEM = "system"
+    PACKAGE = "package"
+    DIE = "die"
+    NUMA = "numa"
+    L3 = "l3cache"
+
+
+class Priority(StrEnum):
+    HIGH = "high"
+    NORMAL = "normal"
+    LOW = "low"
+    NONE = "none"
+
+
+class CpuChoice(Struct, frozen=True):
+    """`cpuset:LIST`, or `exclude-cpuset:LIST`."""
+
+    cpus: CpuSet
+    excluded: bool = False
+
+    def among(self, cpus: CpuSet) -> CpuSet:
+        return cpus - self.cpus if self.excluded else self.cpus
+
+
+class SchedulingClass(Struct, frozen=True, kw_only=True):
+    """Names are those of the configuration; None leaves a setting alone."""
+
+    name: str
+    policy: str | None = None
+    priority: int | None = None
+    flags: tuple[str, ...] = ()
+    nice: int | None = None
+    runtime: int | None = None
+    deadline: int | None = None
+    period: int | None = None
+    io_class: str | None = None
+    io_priority: int | None = None
+
+
+class PolicySettings(Struct, frozen=True, kw_only=True):
+    reserved: CpuChoice | int  # or millicores
+    available: CpuChoice | None = None
+    pin_cpu: bool = True
+    pin_memory: bool = True
+    prefer_isolated: bool = True
+    prefer_shared: bool = False
+    full_cores_only: bool = False
+    colocate_pods: bool = False
+    colocate_namespaces: bool = False
+    reserved_namespaces: tuple[str, ...] = ()  # globs; kube-system goes without saying
+    default_priority: Priority = Priority.NONE
+    unlimited_burstable: Level = Level.PACKAGE
+    scheduling_classes: Mapping[str, SchedulingClass] = field(default_factory=dict)
+    namespace_scheduling: Mapping[str, str] = field(default_factory=dict)
+    qos_scheduling: Mapping[Qos, str] = field(default_factory=dict)
+    classes: ClassSettings | None = None
+    pod_resource_api: bool = False
+    http_endpoint: str | None = None
