@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from closeknit import read_machine
 from closeknit.admission.predict import predict
 from closeknit.model.idset import CpuSet, NodeSet
 from closeknit.model.kubelet import CpuOption, KnownDevice
@@ -166,9 +167,16 @@ def test_the_fewest_pods_to_move():
 def test_a_search_that_runs_out_is_undecided_and_so_is_what_follows():
     node = kubelet_node(machine(16), "restricted")
     wide = pod(container({CPU: 60}))
-    first, second = predict(node, [wide, wide], steps=45)
-    assert (first.verdict, first.reason, second.verdict) == ("undecided", None, "undecided")
-    assert "will accept a hint of 8 NUMA nodes" in first.why[0]
+    runs = [predict(node, [wide, wide], steps=steps) for steps in range(0, 300, 10)]
+    assert {(first.verdict, first.reason, then.verdict) for first, then in runs} == {
+        ("undecided", None, "undecided")
+    }
+    assert any("will accept a hint of 8 NUMA nodes" in first.why[0] for first, _ in runs)
+
+
+def test_hybrid_cores_get_a_warning():
+    result, _ = ask(kubelet_node(read_machine("sample:laptop")), container({CPU: 2}))
+    assert "can hand out a reserved CPU, or one CPU twice" in result.warnings[0]
 
 
 def test_a_running_pod_keeps_what_it_holds():

@@ -103,5 +103,10 @@ class Setup:
             yield f"A real kubelet cannot handle NUMA node ids above {_MASK_BITS - 1}."
         if settings.static_cpus and not self.reserved_cpus:
             yield "No CPU is reserved here, but a kubelet's static CPU manager needs one to start."
+        if settings.static_cpus and len({len(core.cpus) for core in self.node.machine.cores}) > 1:
+            yield (
+                "This machine's cores differ in their threads. The kubelet then takes a half-used "
+                "core for a free one, and can hand out a reserved CPU, or one CPU twice."
+            )
         if settings.static_memory and not settings.reserved_memory:
             yield "No memory is reserved here, but the Static memory manager needs some to start."
