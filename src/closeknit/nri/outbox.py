@@ -1,0 +1,46 @@
+"""Updates on their way to the runtime, so that a container ends up with its newest. No I/O."""
+
+from itertools import islice
+
+from closeknit.model.nri_handler import Updates
+from closeknit.model.runtime import Pinning
+from closeknit.nri import encode
+from closeknit.nri.framing import MAX_PAYLOAD
+from closeknit.nri.proto import nri_pb2 as pb
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.owed: dict[str, Pinning] = {}  # to be pushed; at most one for each container
+        self.in_flight: set[str] = set()  # pushed, and not yet confirmed
+
+    def owe(self, updates: Updates) -> None:
+        for container_id, pinning in updates.items():
+            self.owed[container_id] = _over(self.owed.get(container_id), pinning)
+
+    def reply(self, updates: Updates, field: int, head: bytes = b"") -> bytes:
+        """`head`, then the updates as its `field`. Those that do not fit become owed."""
+        if self.owed:
+            updates = {key: _over(self.owed.pop(key, None), new) for key, new in updates.items()}
+        # Another container's trouble must not fail the operation that this is the reply to.
+        entries = encode.updates(updates, field, MAX_PAYLOAD - len(head), ignore_failure=True)
+        self.owed.update(islice(updates.items(), len(entries), None))
+        # The runtime may apply an older push after this reply, so these are said once more.
+        self.owed.update({key: updates[key] for key in self.in_flight if key in updates})
+        return b"".join([head, *entries])
+
+    def next_push(self) -> bytes:
+        """Move as many as one message holds from `owed` to `in_flight`."""
+        field = pb.UpdateList.UPDATES_FIELD_NUMBER
+        entries = encode.updates(self.owed, field, MAX_PAYLOAD, ignore_failure=False)
+        self.in_flight = set(islice(self.owed, len(entries) or 1))  # one too big is given up
+        for container_id in self.in_flight:
+            del self.owed[container_id]
+        return b"".join(entries)
+
+
+def _over(old: Pinning | None, new: Pinning) -> Pinning:
+    if old is None:
+        return new
+    shares = old.shares if new.shares is None else new.shares
+    return Pinning(new.cpus or old.cpus, new.mems or old.mems, shares)

@@ -1,0 +1,87 @@
+"""Keeps a handler connected to the container runtime, whatever the runtime does."""
+
+import asyncio
+import errno
+import logging
+import os
+from pathlib import Path
+
+from closeknit.model.nri_handler import NriHandler, Updates
+from closeknit.nri import api
+from closeknit.nri.link import Link
+from closeknit.nri.session import TOPIC, Session, SynchronizeError
+from closeknit.nri.ttrpc import StatusError
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_SECONDS = 0.005
+_LAST_RETRY_SECONDS = 0.2  # short, since containers start unpinned meanwhile
+_FAULT_PAUSE_SECONDS = 1.0  # each try makes the runtime list all that it has
+_STEADY_SECONDS = 1.0
+
+
+class NriPlugin:
+    def __init__(self, socket: Path, name: str, index: str, handler: NriHandler) -> None:
+        self._socket, self._name, self._index, self._handler = socket, name, index, handler
+        self._session: Session | None = None
+
+    @property
+    def synchronized(self) -> bool:
+        return self._session is not None and self._session.synchronized
+
+    async def push(self, updates: Updates) -> set[str]:
+        """Update containers outside any event, and return the ids of those that failed.
+
+        Raises ConnectionError if the outcome is unknown. A handler must not wait for this: the
+        runtime holds the call back until the event is answered.
+        """
+        if not (self._session and self._session.synchronized):
+            raise ConnectionError("not synchronized with the runtime")
+        return await self._session.pusher.push(updates)
+
+    async def run(self) -> None:
+        clock, retry = asyncio.get_running_loop().time, _FIRST_RETRY_SECONDS
+        once = {"topic": TOPIC}
+        while True:
+            started = clock()
+            try:
+                await self._connect_and_serve()
+            except SynchronizeError as error:
+                log.exception("Synchronize failed, and will be tried again: %s", error, extra=once)
+                await asyncio.sleep(_FAULT_PAUSE_SECONDS)
+                continue
+            except StatusError as error:
+                who = f"{self._index}-{self._name}"
+                log.warning("The runtime does not register %s: %s", who, error, extra=once)
+                await asyncio.sleep(_FAULT_PAUSE_SECONDS)
+                continue
+            except OSError as error:
+                log.warning("NRI socket %s: %s", self._socket, _obstacle(error), extra=once)
+            if clock() - started > _STEADY_SECONDS:
+                retry = _FIRST_RETRY_SECONDS
+            await asyncio.sleep(retry)
+            retry = min(2 * retry, _LAST_RETRY_SECONDS)
+
+    async def _connect_and_serve(self) -> None:
+        reader, writer = await asyncio.open_unix_connection(self._socket)
+        self._session = Session(Link(reader, writer, api.PLUGIN, api.RUNTIME), self._handler)
+        try:
+            await self._session.run(self._name, self._index)
+        finally:
+            self._session = None
+
+
+def _obstacle(error: OSError) -> str:
+    denied = "Run as root"
+    cures = {
+        errno.ENOENT: "Waiting for the runtime. Enable NRI in it (containerd 1.7 has it off), "
+        "or set --nri-socket",
+        errno.ECONNREFUSED: "Waiting for the runtime. Mount the socket's folder, not the socket",
+        errno.EACCES: denied,
+        errno.EPERM: denied,
+    }
+    if error.errno in (errno.EPIPE, errno.ECONNRESET):
+        problem = "the connection was closed"  # one event, so one wording
+    else:
+        problem = os.strerror(error.errno) if error.errno else str(error)
+    return f"{problem}. {cures.get(error.errno or 0, 'Connecting again')}."

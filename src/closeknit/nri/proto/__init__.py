@@ -1,0 +1,1 @@
+"""The runtime's messages. `make proto` generates the modules from the .proto files."""

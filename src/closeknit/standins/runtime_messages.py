@@ -1,0 +1,76 @@
+"""Model values as containerd would send them."""
+
+from collections.abc import Mapping
+
+from closeknit.model.pod import Qos
+from closeknit.model.runtime import Cgroup, RuntimeContainer, RuntimePod
+from closeknit.nri.api import State
+from closeknit.nri.proto import nri_pb2 as pb
+
+
+def pod(value: RuntimePod) -> pb.Pod:
+    level = "" if value.qos is Qos.GUARANTEED else f"/{value.qos.lower()}"
+    return pb.Pod(
+        id=value.id.encode(),
+        name=value.name.encode(),
+        uid=value.uid.encode(),
+        namespace=value.namespace.encode(),
+        labels=_pairs(value.labels),
+        annotations=_pairs(value.annotations),
+        linux=pb.LinuxPod(cgroup_parent=f"/kubepods{level}/pod{value.uid}".encode()),
+    )
+
+
+def container(value: RuntimeContainer) -> pb.Container:
+    linux = pb.LinuxContainer(
+        resources=resources(value.cgroup), oom_score_adj=_number(value.cgroup.oom_score_adj)
+    )
+    linux.resources.cpu.cpus = str(value.cpus).encode()
+    linux.resources.cpu.mems = str(value.mems).encode()
+    linux.resources.device_rules.add(allow=False, access=b"rwm")
+    for node in value.devices:
+        kind = b"b" if node.block else b"c"
+        linux.devices.add(path=node.path.encode(), type=kind, major=node.major, minor=node.minor)
+        linux.resources.device_rules.add(
+            allow=True,
+            type=kind,
+            major=_number(node.major),
+            minor=_number(node.minor),
+            access=b"rw",
+        )
+    message = pb.Container(
+        id=value.id.encode(),
+        pod_id=value.pod.id.encode(),
+        name=value.name.encode(),
+        state=State.RUNNING if value.started else State.CREATED,
+        labels=_pairs(value.labels),
+        linux=linux,
+        created_at=value.created_at,
+    )
+    for mount in value.mounts:
+        source, destination = mount.source.encode(), mount.destination.encode()
+        message.mounts.add(destination=destination, type=b"bind", source=source, options=[b"rw"])
+    return message
+
+
+def resources(cgroup: Cgroup) -> pb.Resources:
+    return pb.Resources(
+        memory=pb.Memory(limit=_number(cgroup.memory_limit)),
+        cpu=pb.Cpu(
+            shares=_number(cgroup.shares),
+            quota=_number(cgroup.quota),
+            period=_number(cgroup.period),
+        ),
+        huge_pages=[
+            pb.HugePageLimit(page_size=b"%dKB" % (size >> 10), limit=limit)
+            for size, limit in cgroup.huge_pages.items()
+        ],
+    )
+
+
+def _number(value: int | None) -> pb.Number | None:
+    return None if value is None else pb.Number(value=value)
+
+
+def _pairs(mapping: Mapping[str, str]) -> list[pb.Pair]:
+    return [pb.Pair(key=key.encode(), value=value.encode()) for key, value in mapping.items()]

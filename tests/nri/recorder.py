@@ -1,0 +1,86 @@
+"""A handler that notes what it is told, and a plugin that runs it."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from closeknit.model.idset import IdSet
+from closeknit.model.pod import Qos
+from closeknit.model.runtime import Adjustment, Pinning, RuntimeContainer, RuntimePod
+from closeknit.nri.plugin import NriPlugin
+
+ids = IdSet.parse
+POD = RuntimePod(
+    id="p",
+    name="web",
+    uid="u-1",
+    namespace="shop",
+    qos=Qos.BURSTABLE,
+    labels={"app": "wéb"},
+    annotations={"note": "x" * 5000},
+)
+
+
+def container(key, **fields):
+    return RuntimeContainer(id=key, name=f"name-{key}", pod=POD, **fields)
+
+
+class Recorder:
+    def __init__(self):
+        self.calls = []
+        self.adjustment = Adjustment(Pinning(ids("2-3"), ids("1"), 2048))
+        self.updates = {}
+        self.errors = {}  # by method; each is raised once
+        self.gate = None  # an event that `create` waits for
+
+    def _note(self, method, *arguments):
+        self.calls.append((method, *arguments))
+        if method in self.errors:
+            raise self.errors.pop(method)
+        return self.updates
+
+    async def synchronize(self, containers):
+        return self._note("synchronize", list(containers))
+
+    async def create(self, container):
+        updates = self._note("create", container)
+        if self.gate:
+            await self.gate.wait()
+        return self.adjustment, updates
+
+    async def update(self, container, wanted):
+        return self._note("update", container, wanted)
+
+    async def stop(self, container_id):
+        return self._note("stop", container_id)
+
+    def starting(self, container):
+        self._note("starting", container)
+
+    def removed(self, container_id):
+        self._note("removed", container_id)
+
+    def pod_running(self, pod):
+        self._note("pod_running", pod)
+
+    def pod_ended(self, pod_id):
+        self._note("pod_ended", pod_id)
+
+
+@asynccontextmanager
+async def running(socket, handler):
+    plugin = NriPlugin(socket, "closeknit", "90", handler)
+    task = asyncio.create_task(plugin.run())
+    try:
+        yield plugin
+        assert not task.done()
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+async def eventually(condition):
+    for _ in range(4000):
+        if condition():
+            return
+        await asyncio.sleep(0.005)
+    raise AssertionError("waited in vain")

@@ -1,0 +1,201 @@
+"""Conversion, against bytes with NRI's own field numbers."""
+
+from contextlib import suppress
+
+import pytest
+from google.protobuf.message import DecodeError
+from hypothesis import given
+from hypothesis import strategies as st
+
+from closeknit.model.pod import Qos
+from closeknit.model.policy import SchedulingClass
+from closeknit.model.runtime import (
+    Adjustment,
+    BindMount,
+    Cgroup,
+    DeviceNode,
+    Pinning,
+    RuntimeContainer,
+    RuntimePod,
+)
+from closeknit.nri import encode
+from closeknit.nri.census import Census
+from closeknit.nri.outbox import Outbox
+from tests.nri.recorder import ids
+from tests.nri.wire import f
+
+
+def listed(container=b"", pod=b"", state=3):
+    census = Census()
+    census.add(f(1, f(1, "p"), pod) + f(2, f(1, "c"), f(2, "p"), f(4, state), container))
+    return census.take()
+
+
+def pair(number, key, value):
+    return f(number, f(1, key), f(2, value))
+
+
+def mount(source, kind, *options):
+    return f(9, f(1, "/in"), f(2, kind), f(3, source), *(f(4, option) for option in options))
+
+
+def rule(allow, access, kind="", major=None, minor=None):
+    numbers = [f(n, f(1, value)) for n, value in ((3, major), (4, minor)) if value is not None]
+    return f(7, f(1, allow), f(2, kind), *numbers, f(5, access))
+
+
+def test_every_field_of_a_container():
+    pod = f(2, "web") + f(3, "u") + f(4, "shop") + pair(5, "l", "1") + pair(6, "a", b"\xff")
+    cpu = f(2, f(1, f(1, 1024)), f(2, f(1, -1)), f(3), f(6, "0-3,8"), f(7, "1"))
+    pages = [
+        f(3, f(1, size), f(2, limit))
+        for size, limit in (("2MB", 4 << 20), ("1GB", 0), ("64KB", 1 << 16), ("huge", 1))
+    ]
+    linux = f(
+        11,
+        f(2, f(1, "/dev/sda"), f(2, "b"), f(3, 8), f(4, 1)),
+        f(3, f(1, f(1, f(1, 500))), cpu, *pages, rule(1, "rw", "b", 8, 1)),
+        f(4, f(1, -997)),
+    )
+    mounts = (
+        mount("/rw", "bind", "rbind", "rw")
+        + mount("/untyped", "", "bind")
+        + mount("/ro", "bind", "rbind", "ro")
+        + mount("proc", "proc")
+    )
+    container = f(3, "main") + pair(5, "k", "v") + f(8, "TOKEN=x") + mounts + linux + f(14, 99)
+    assert listed(container, pod) == [
+        RuntimeContainer(
+            id="c",
+            name="main",
+            pod=RuntimePod(
+                id="p",
+                name="web",
+                uid="u",
+                namespace="shop",
+                qos=Qos.GUARANTEED,
+                labels={"l": "1"},
+                annotations={"a": "\ufffd"},
+            ),
+            started=True,
+            created_at=99,
+            labels={"k": "v"},
+            cgroup=Cgroup(
+                shares=1024,
+                quota=-1,
+                period=0,
+                memory_limit=500,
+                huge_pages={2 << 20: 4 << 20, 1 << 16: 1 << 16},
+                oom_score_adj=-997,
+            ),
+            cpus=ids("0-3,8"),
+            mems=ids("1"),
+            devices=(DeviceNode("/dev/sda", True, 8, 1),),
+            mounts=(BindMount("/rw", "/in"), BindMount("/untyped", "/in")),
+        )
+    ]
+
+
+@pytest.mark.parametrize(
+    ("parent", "qos"),
+    [
+        ("/kubepods/pod1-2", Qos.GUARANTEED),
+        ("/kubepods/burstable/pod1-2", Qos.BURSTABLE),
+        ("/kubepods/besteffort/pod1-2", Qos.BEST_EFFORT),
+        ("/kubepods.slice/kubepods-pod1_2.slice", Qos.GUARANTEED),
+        ("/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1.slice", Qos.BURSTABLE),
+        ("kubelet-kubepods-besteffort-pod1_2.slice", Qos.BEST_EFFORT),
+        ("/burstable-vms/kubepods/pod1-2", Qos.GUARANTEED),
+    ],
+)
+def test_qos_comes_from_the_cgroup_parent(parent, qos):
+    assert listed(pod=f(8, f(3, parent)))[0].pod.qos is qos
+
+
+@pytest.mark.parametrize(
+    ("rules", "minors"),
+    [
+        ([], []),
+        ([rule(0, "rwm"), rule(1, "rw", "c", 226, 0), rule(1, "r", "c", 226, 1)], [0]),
+        ([rule(1, "rwm", "c", 226)], [0, 1]),
+        ([rule(1, "rwm", "c", 226, -1), rule(0, "w", "c", 226, 0)], [1]),
+        ([rule(1, "rwm", "b", 226, 0)], []),
+        ([rule(1, "rwm")], []),
+        ([rule(1, "rwm", "a", -1, -1), rule(1, "rw", "c", 226, 1)], [1]),
+    ],
+)
+def test_only_devices_granted_for_writing_count(rules, minors):
+    devices = [f(2, f(1, "/dev/x"), f(2, "c"), f(3, 226), f(4, minor)) for minor in (0, 1)]
+    (found,) = listed(f(11, *devices, f(3, *rules)))
+    assert [device.minor for device in found.devices] == minors
+
+
+@pytest.mark.parametrize("cpus", ["3-1", "a", "0-99999999", b"\xff", "1,,2"])
+def test_a_malformed_cpuset_is_no_pinning(cpus):
+    assert not listed(f(11, f(3, f(2, f(6, cpus)))))[0].cpus
+
+
+def test_only_live_containers_are_listed():
+    started = [[one.started for one in listed(state=state)] for state in range(5)]
+    assert started == [[], [False], [True], [True], []]
+
+
+def test_a_container_without_its_pod_is_still_listed():
+    path = f(11, f(5, "kubepods-burstable-pod1.slice:cri-containerd:c"))
+    (found,) = listed(f(2, "gone") + pair(5, "io.kubernetes.pod.name", "web") + path)
+    assert (found.pod.id, found.pod.name, found.pod.qos) == ("gone", "web", Qos.BURSTABLE)
+
+
+FIELDS = st.recursive(
+    st.binary(max_size=6) | st.builds(f, st.integers(1, 14), st.integers(-2, 1 << 63)),
+    lambda inner: st.builds(f, st.integers(1, 14), inner, inner),
+)
+
+
+@given(FIELDS, FIELDS)
+def test_whatever_decodes_is_converted(container, pod):
+    with suppress(DecodeError):
+        listed(container, pod)
+
+
+def test_an_adjustment():
+    scheduling = SchedulingClass(
+        name="x",
+        policy="deadline",
+        nice=-5,
+        priority=9,
+        flags=("reset-on-fork", "dl-overrun"),
+        runtime=1,
+        deadline=2,
+        period=3,
+        io_class="be",
+        io_priority=4,
+    )
+    wanted = Adjustment(Pinning(ids("2-3"), ids("0"), 2), BindMount("/s", "/d"), scheduling)
+    scheduler = f(10, f(1, 7), f(2, -5), f(3, 9), f(4, b"\0\2"), f(5, 1), f(6, 2), f(7, 3))
+    cpu = f(2, f(1, f(1, 2)), f(6, "2-3"), f(7, "0"))
+    assert encode.adjustment(wanted).SerializeToString() == (
+        f(3, f(1, "/d"), f(2, "bind"), f(3, "/s"), f(4, "bind"), f(4, "ro"), f(4, "rslave"))
+        + f(6, f(2, cpu), f(5, f(1, 2), f(2, 4)), scheduler)
+    )
+
+
+def test_a_class_claims_only_what_it_sets():
+    wanted = Adjustment(Pinning(), scheduling=SchedulingClass(name="x", io_class="idle"))
+    assert encode.adjustment(wanted).SerializeToString() == f(6, f(2, f(2)), f(5, f(1, 3)))
+
+
+def test_only_updates_in_replies_ignore_failure():
+    outbox, updates = Outbox(), {"c" * 200: Pinning(mems=ids("1"))}
+    update = f(1, "c" * 200) + f(2, f(1, f(2, f(7, "1"))))
+    assert outbox.reply(updates, 2, b"head") == b"head" + f(2, update, f(3, 1))
+    outbox.owe(updates)
+    assert outbox.next_push() == f(1, update)
+
+
+def test_a_reply_takes_along_what_its_containers_are_owed():
+    outbox = Outbox()
+    outbox.owe({"c": Pinning(ids("0"), ids("1"))})
+    reply = outbox.reply({"c": Pinning(ids("5"))}, 1)
+    assert reply == f(1, f(1, "c"), f(2, f(1, f(2, f(6, "5"), f(7, "1")))), f(3, 1))
+    assert not outbox.owed
