@@ -18,8 +18,9 @@ class Census:
     def add(self, payload: bytes) -> bool:
         """Return whether more is to come."""
         piece = pb.SynchronizeRequest.FromString(payload)
-        self._pods.update((pod.id, pod) for pod in map(decode.pod, piece.pods))
-        for message in piece.containers:
+        pods = map(decode.pod, map(pb.Pod.FromString, piece.pods))
+        self._pods.update((pod.id, pod) for pod in pods)
+        for message in map(pb.Container.FromString, piece.containers):
             if message.state in _ALIVE:
                 # Its pod may come later, or never; either way it holds its CPUs.
                 pod = self._pods.get(decode.text(message.pod_id)) or decode.implied_pod(message)

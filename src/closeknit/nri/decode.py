@@ -20,12 +20,16 @@ def text(raw: bytes) -> str:
     return raw.decode("utf-8", "replace")
 
 
+# For text that recurs from one container to the next, which then is held only once.
+_common = lru_cache(maxsize=256)(text)
+
+
 def pod(message: pb.Pod) -> RuntimePod:
     return RuntimePod(
         id=text(message.id),
         name=text(message.name),
         uid=text(message.uid),
-        namespace=text(message.namespace),
+        namespace=_common(message.namespace),
         qos=_qos(message.linux.cgroup_parent),
         labels=_mapping(message.labels),
         annotations=_mapping(message.annotations),
@@ -89,7 +93,7 @@ def ids(raw: bytes) -> IdSet:
 
 
 def _mapping(pairs: Iterable[pb.Pair]) -> dict[str, str]:
-    return {text(pair.key): text(pair.value) for pair in pairs}
+    return {_common(pair.key): text(pair.value) for pair in pairs}
 
 
 def _qos(cgroup_path: bytes) -> Qos:
@@ -110,7 +114,7 @@ def _writable_mounts(mounts: Iterable[pb.Mount]) -> tuple[BindMount, ...]:
         options = mount.options[:]
         bound = b"rbind" in options or b"bind" in options or mount.type == b"bind"
         if bound and b"ro" not in options and b"rro" not in options:
-            found.append(BindMount(text(mount.source), text(mount.destination)))
+            found.append(BindMount(text(mount.source), _common(mount.destination)))
     return tuple(found)
 
 

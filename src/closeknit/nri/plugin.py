@@ -18,6 +18,7 @@ _FIRST_RETRY_SECONDS = 0.005
 _LAST_RETRY_SECONDS = 0.2  # short, since containers start unpinned meanwhile
 _FAULT_PAUSE_SECONDS = 1.0  # each try makes the runtime list all that it has
 _STEADY_SECONDS = 1.0
+_ABSENT = (errno.ENOENT, errno.ECONNREFUSED)
 
 
 class NriPlugin:
@@ -56,7 +57,9 @@ class NriPlugin:
                 await asyncio.sleep(_FAULT_PAUSE_SECONDS)
                 continue
             except OSError as error:
-                log.warning("NRI socket %s: %s", self._socket, _obstacle(error), extra=once)
+                # A restart takes less than the first few tries; then there is nothing to cure.
+                if retry == _LAST_RETRY_SECONDS or error.errno not in _ABSENT:
+                    log.warning("NRI socket %s: %s", self._socket, _obstacle(error), extra=once)
             if clock() - started > _STEADY_SECONDS:
                 retry = _FIRST_RETRY_SECONDS
             await asyncio.sleep(retry)
@@ -76,7 +79,8 @@ def _obstacle(error: OSError) -> str:
     cures = {
         errno.ENOENT: "Waiting for the runtime. Enable NRI in it (containerd 1.7 has it off), "
         "or set --nri-socket",
-        errno.ECONNREFUSED: "Waiting for the runtime. Mount the socket's folder, not the socket",
+        errno.ECONNREFUSED: "Waiting for the runtime. If it runs, mount the socket's folder, "
+        "not the socket",
         errno.EACCES: denied,
         errno.EPERM: denied,
     }

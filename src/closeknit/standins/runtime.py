@@ -230,9 +230,12 @@ class Runtime:
         """Containers come before their pods, which a plugin has to allow for."""
         piece, size = pb.SynchronizeRequest(), 0
         parts = [
-            pb.SynchronizeRequest(containers=[messages.container(container)])
+            pb.SynchronizeRequest(containers=[messages.container(container).SerializeToString()])
             for container in self.containers.values()
-        ] + [pb.SynchronizeRequest(pods=[messages.pod(pod)]) for pod in self.pods.values()]
+        ] + [
+            pb.SynchronizeRequest(pods=[messages.pod(pod).SerializeToString()])
+            for pod in self.pods.values()
+        ]
         for part in parts:
             if size and size + part.ByteSize() > self._piece_bytes:
                 piece.more = True

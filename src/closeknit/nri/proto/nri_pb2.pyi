@@ -241,10 +241,10 @@ class SynchronizeRequest(_message.Message):
     PODS_FIELD_NUMBER: _ClassVar[int]
     CONTAINERS_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
-    pods: _containers.RepeatedCompositeFieldContainer[Pod]
-    containers: _containers.RepeatedCompositeFieldContainer[Container]
+    pods: _containers.RepeatedScalarFieldContainer[bytes]
+    containers: _containers.RepeatedScalarFieldContainer[bytes]
     more: bool
-    def __init__(self, pods: _Optional[_Iterable[_Union[Pod, _Mapping]]] = ..., containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., more: _Optional[bool] = ...) -> None: ...
+    def __init__(self, pods: _Optional[_Iterable[bytes]] = ..., containers: _Optional[_Iterable[bytes]] = ..., more: _Optional[bool] = ...) -> None: ...
 
 class SynchronizeResponse(_message.Message):
     __slots__ = ("updates", "more")
