@@ -1,0 +1,38 @@
+"""The kernel's table of mounts, /proc/PID/mountinfo."""
+
+import re
+
+from msgspec import Struct
+
+_ESCAPE = re.compile(r"\\([0-7]{3})")
+
+
+class Mount(Struct, frozen=True):
+    device: str  # MAJOR:MINOR; the major is 0 for a file system that is not one block device
+    source: str
+
+
+class MountTable:
+    def __init__(self, content: bytes) -> None:
+        # A busy node has thousands of lines and few are asked for, so they are read only then.
+        # Of several mounts at one place, the last is on top.
+        rows = (line.split(b" ", 5) for line in content.split(b"\n"))
+        self._rows = {
+            _unescaped(row[4]): (row[2], b"" if b" - overlay " in row[5] else row[5])
+            for row in rows
+            if len(row) == 6
+        }
+
+    def holding(self, path: str) -> Mount | None:
+        """Return the mount that a path without links lies in."""
+        while (row := self._rows.get(path or "/")) is None:
+            if not path:
+                return None
+            path = path.rpartition("/")[0]
+        tail = row[1].partition(b" - ")[2].split(b" ")
+        return Mount(_unescaped(row[0]), _unescaped(tail[1]) if len(tail) > 1 else "")
+
+
+def _unescaped(field: bytes) -> str:
+    text = field.decode(errors="replace")
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 8)), text) if "\\" in text else text
