@@ -11,17 +11,29 @@ if TYPE_CHECKING:
     from closeknit.admission.verdict import PodPrediction
     from closeknit.model.errors import CloseknitError
     from closeknit.model.machine import Machine
+    from closeknit.placement.planning import PodPlan
     from closeknit.queries.explain import explain
     from closeknit.queries.machine import read_machine
+    from closeknit.queries.plan import plan
 
 __version__ = "0.1.0"
-__all__ = ["CloseknitError", "Machine", "PodPrediction", "explain", "read_machine"]
+__all__ = [
+    "CloseknitError",
+    "Machine",
+    "PodPlan",
+    "PodPrediction",
+    "explain",
+    "plan",
+    "read_machine",
+]
 
 _HOMES = {
     "CloseknitError": "model.errors",
     "Machine": "model.machine",
     "PodPrediction": "admission.verdict",
     "explain": "queries.explain",
+    "PodPlan": "placement.planning",
+    "plan": "queries.plan",
     "read_machine": "queries.machine",
 }
 

@@ -1,7 +1,8 @@
 """What the commands share: options, exit statuses and the way errors are shown."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 import click
@@ -38,6 +39,27 @@ def show(lines: Iterable[str]) -> None:
 def note(text: str) -> None:
     """Say something that is not a result."""
     click.echo(wording.printable(text), err=True)
+
+
+@contextmanager
+def noting() -> Iterator[list[str]]:
+    """Collect notes, and say them even if an error follows: they may explain it."""
+    notes: list[str] = []
+    try:
+        yield notes
+    finally:
+        for text in notes:
+            note(text)
+
+
+def pods_argument(required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.argument(
+        "files",
+        metavar="POD..." if required else "[POD...]",
+        nargs=-1,
+        required=required,
+        type=click.Path(allow_dash=True, readable=False),
+    )
 
 
 root_option = click.option(

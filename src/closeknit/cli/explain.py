@@ -6,7 +6,15 @@ from typing import Any
 import click
 
 from closeknit.admission.verdict import Verdict
-from closeknit.cli.common import Command, Exit, note, output_option, root_option, show
+from closeknit.cli.common import (
+    Command,
+    Exit,
+    noting,
+    output_option,
+    pods_argument,
+    root_option,
+    show,
+)
 from closeknit.cli.kubelet_options import kubelet_options
 from closeknit.model.errors import InputError
 from closeknit.model.idset import CpuSet
@@ -17,13 +25,7 @@ _MANAGERS = click.Choice(["none", "static"], case_sensitive=False)
 
 
 @click.command("explain", cls=Command)
-@click.argument(
-    "files",
-    metavar="POD...",
-    nargs=-1,
-    required=True,
-    type=click.Path(allow_dash=True, readable=False),
-)
+@pods_argument(required=True)
 @root_option
 @output_option
 @click.option(
@@ -72,15 +74,11 @@ def command(
     from closeknit.queries.kubelet_node import read_kubelet_node
     from closeknit.queries.pod_files import read_pods
 
-    notes: list[str] = []
-    try:
+    with noting() as notes:
         pods = read_pods(files, notes)
         node, about_node = read_kubelet_node(open_root(root), paths)
         notes += about_node
         result = explain_pods(what_if(node, _changes(options), notes), pods, replicas)
-    finally:
-        for text in notes:
-            note(text)
     if output == "json":
         from closeknit.render.explain_json import explain_document
         from closeknit.render.json_output import to_json

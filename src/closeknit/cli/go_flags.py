@@ -1,13 +1,17 @@
 """Command lines in the syntax of Go's flag package, for the commands that replace Go programs."""
 
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 from msgspec import Struct
 
 from closeknit.cli.common import Command
+from closeknit.services.logs import start_logging
+
+log = logging.getLogger(__name__)
 
 _BOOLEANS = dict.fromkeys(("1", "t", "T", "true", "TRUE", "True"), True) | dict.fromkeys(
     ("0", "f", "F", "false", "FALSE", "False"), False
@@ -40,6 +44,15 @@ KLOG_FLAGS = (
     Flag("skip_log_headers", False),
     Flag("one_output", False),
 )
+
+
+def start_klog(flags: Mapping[str, Any], rest: Sequence[str]) -> None:
+    """Start the log, and say in it what of the command line has no effect."""
+    start_logging(4 if flags.get("debug") else flags["v"], headers=not flags["skip_headers"])
+    if rest:
+        log.warning("Ignoring %r and all after it: it is not a flag. Write -name=value.", rest[0])
+    if flags["log_file"] or flags["log_dir"]:
+        log.warning("Ignoring -log_file and -log_dir: the log goes to standard error.")
 
 
 class HelpWantedError(Exception):

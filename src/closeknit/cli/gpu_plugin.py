@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 import click
 
 from closeknit import __version__
-from closeknit.cli.go_flags import KLOG_FLAGS, Flag, GoCommand
+from closeknit.cli.go_flags import KLOG_FLAGS, Flag, GoCommand, start_klog
 from closeknit.gpu.settings import MAX_SHARES, ByPath, GpuSettings, Monitoring, Policy
 from closeknit.host.root import Root, open_root
 from closeknit.model import node_paths, wording
 from closeknit.model.errors import InputError
 from closeknit.services.daemon import run_daemon
 from closeknit.services.gpu_plugin import PluginPaths, serve_gpus
-from closeknit.services.logs import start_logging
 
 log = logging.getLogger(__name__)
 
@@ -59,14 +58,10 @@ FLAGS = (
 @click.command("gpu-plugin", cls=GoCommand, flags=FLAGS)
 def command(flags: Flags, rest: list[str]) -> None:
     """Offer the node's Intel GPUs to the kubelet, with the flags of Intel's plugin."""
-    start_logging(4 if flags["debug"] else flags["v"], headers=not flags["skip_headers"])
+    start_klog(flags, rest)
     settings, root = _settings(flags), _root(flags)
     paths = _paths(flags, root)
     log.info("closeknit %s GPU plugin, allocation policy %s", __version__, settings.policy)
-    if rest:
-        log.warning("Ignoring %r and all after it: it is not a flag. Write -name=value.", rest[0])
-    if flags["log_file"] or flags["log_dir"]:
-        log.warning("Ignoring -log_file and -log_dir: the log goes to standard error.")
     run_daemon({"The GPU plugin": partial(serve_gpus, root, settings, paths)})
 
 

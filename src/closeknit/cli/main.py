@@ -6,7 +6,7 @@ import click
 
 from closeknit import __version__
 
-COMMANDS = ("demo", "explain", "gpu-plugin", "labels", "snapshot", "topology")
+COMMANDS = ("demo", "explain", "gpu-plugin", "labels", "nri-policy", "plan", "snapshot", "topology")
 
 
 class _LazyGroup(click.Group):

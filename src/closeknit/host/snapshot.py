@@ -27,7 +27,7 @@ _MACHINE = {
         "core_cpus_list thread_siblings_list core_cpus thread_siblings"
     ),
     f"{_CPU}/cache/index[0-9]*": "id level type size shared_cpu_list shared_cpu_map",
-    f"{_CPU}/cpufreq": "cpuinfo_max_freq",
+    f"{_CPU}/cpufreq": "cpuinfo_max_freq base_frequency",
     "/sys/devices/cpu_[ac]*": "cpus",
     sysfs.NODE_DIR: "online possible has_cpu has_memory has_normal_memory",
     _NODE: "cpulist cpumap distance meminfo",

@@ -24,7 +24,9 @@ POLL_SECONDS = 0.5
 class FolderWatch:
     """The folders need not exist, and may be removed and made again. Use as a context manager."""
 
-    def __init__(self, folders: Iterable[Path]) -> None:
+    def __init__(self, folders: Iterable[Path], *, writes: bool = False) -> None:
+        """With `writes`, inotify also tells of a file that is written in place."""
+        self._writes = writes
         self._folders = [folder.absolute() for folder in folders]
         self._inotify: Inotify | None = None
         self._watches: set[Watch] = set()
@@ -80,7 +82,9 @@ class FolderWatch:
     def _arm(self) -> None:
         if self._inotify:
             try:
-                watches = {_watch_nearest(self._inotify, folder) for folder in self._folders}
+                watches = {
+                    _watch_nearest(self._inotify, folder, self._writes) for folder in self._folders
+                }
             except OSError as error:
                 self._poll_instead(error)
             else:
@@ -102,14 +106,14 @@ class FolderWatch:
         )
 
 
-def _watch_nearest(inotify: "Inotify", folder: Path) -> "Watch":
+def _watch_nearest(inotify: "Inotify", folder: Path, writes: bool = False) -> "Watch":
     """Watch the folder, or else the nearest ancestor in which it will appear."""
     mask = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.DELETE_SELF | Mask.MOVE_SELF | Mask.ONLYDIR
     try:
-        return inotify.add_watch(folder, mask)
+        return inotify.add_watch(folder, mask | Mask.CLOSE_WRITE if writes else mask)
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR):
             raise
     watch = _watch_nearest(inotify, folder.parent)
     # It may have appeared before its parent was watched.
-    return _watch_nearest(inotify, folder) if folder.is_dir() else watch
+    return _watch_nearest(inotify, folder, writes) if folder.is_dir() else watch

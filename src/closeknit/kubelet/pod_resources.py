@@ -38,17 +38,36 @@ def ask(socket: Path) -> Report:
 
 
 async def _ask(socket: Path) -> Report:
+    pods = await list_pods(socket)
+    return Report(_devices((await _call(socket, GET_ALLOCATABLE)).devices), pods)
+
+
+async def list_pods(socket: Path) -> list[ListedPod]:
+    return [_pod(pod) for pod in (await _call(socket, LIST)).pods]
+
+
+async def device_nodes(socket: Path) -> dict[tuple[str, str, str], dict[str, list[NodeSet]]]:
+    """For each namespace, pod and container: where its devices of each resource are."""
+    return {
+        (pod.namespace, pod.name, container.name): {
+            resource: [device.numa for device in devices if device.numa]
+            for resource, devices in _devices(container.devices).items()
+        }
+        for pod in (await _call(socket, LIST)).pods
+        for container in pod.containers
+        if container.devices
+    }
+
+
+async def _call(socket: Path, method: rpc.Method[pb.Empty, rpc.Reply]) -> rpc.Reply:
     try:
         with rpc.dial(socket) as channel:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
-                listed = await LIST.unary(channel)(pb.Empty())
-                allocatable = await GET_ALLOCATABLE.unary(channel)(pb.Empty())
+            return await method.unary(channel)(pb.Empty(), timeout=TIMEOUT_SECONDS)
     except (*rpc.CALL_ERRORS, DecodeError) as error:
         cure = (
             "Run as root" if isinstance(error, PermissionError) else "Check that the kubelet runs"
         )
         raise InputError(str(socket), f"gave no answer ({rpc.describe(error)})", cure) from error
-    return Report(_devices(allocatable.devices), [_pod(pod) for pod in listed.pods])
 
 
 def _nodes(topology: pb.TopologyInfo) -> NodeSet:

@@ -40,6 +40,7 @@ class Core(Struct, frozen=True):
     cluster: int | None
     kind: CoreKind
     cpus: CpuSet
+    base_khz: int | None = None
 
 
 class Cache(Struct, frozen=True):

@@ -7,6 +7,8 @@ KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
 POD_RESOURCES_SOCKET = "pod-resources/kubelet.sock"  # in the kubelet's folder
 POD_LOG_DIR = "/var/log/pods"
 DEVICE_PLUGIN_DIR = "/var/lib/kubelet/device-plugins"  # does not follow the kubelet's --root-dir
+NRI_SOCKET = "/var/run/nri/nri.sock"
+POLICY_STATE_DIR = "/var/lib/nri-resource-policy"
 CDI_DIR = "/var/run/cdi"
 FEATURE_FILE = "/etc/kubernetes/node-feature-discovery/features.d/intel-gpu-resources.txt"
 

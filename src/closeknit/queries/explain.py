@@ -10,13 +10,10 @@ from closeknit.admission.predict import predict
 from closeknit.admission.verdict import PodPrediction, Verdict
 from closeknit.formats.pods import decode_pods
 from closeknit.host.root import open_root
-from closeknit.model.errors import InputError
 from closeknit.model.kubelet import KubeletNode
 from closeknit.model.pod import Pod
 from closeknit.queries.kubelet_node import read_kubelet_node
-from closeknit.queries.pod_files import require_pods
-
-MAX_PODS = 1000
+from closeknit.queries.pod_files import limit_pods, require_pods
 
 
 class Replicas(Struct, frozen=True):
@@ -47,8 +44,7 @@ def explain(manifests: str | bytes, root: str | os.PathLike[str] = "/") -> list[
 def explain_pods(
     node: KubeletNode, pods: Sequence[Pod], replicas: int | None = None
 ) -> Explanation:
-    if (count := len(pods) * (replicas or 1)) > MAX_PODS:
-        raise InputError("The input", f"comes to {count} pods", f"Give at most {MAX_PODS}")
+    limit_pods(len(pods) * (replicas or 1))
     if replicas is None:
         return Explanation(node, predict(node, _with_own_uids(pods)), None)
     numbers = range(1, replicas + 1)

@@ -1,26 +1,15 @@
 """Reads the pods in the files that a user names."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from closeknit.formats.documents import MAX_BYTES
 from closeknit.formats.pods import decode_pods
+from closeknit.host.user_files import read_user_file
 from closeknit.model.errors import InputError
 from closeknit.model.pod import Pod
 
+MAX_PODS = 1000
 _SUFFIXES = (".yaml", ".yml", ".json")
-
-
-def read_user_file(name: str) -> bytes:
-    """`-` is standard input. Pipes work too. A byte over the limit lets the decoder refuse it."""
-    try:
-        if name == "-":
-            return sys.stdin.buffer.read(MAX_BYTES + 1)
-        with open(name, "rb") as file:
-            return file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(name, f"cannot be read ({error.strerror})", "Check the path") from error
 
 
 def read_pods(names: Sequence[str], notes: list[str]) -> list[Pod]:
@@ -46,3 +35,8 @@ def require_pods(pods: list[Pod], where: str) -> list[Pod]:
     if not pods:
         raise InputError(where, "holds no pod", "Give a Pod, or a workload such as a Deployment")
     return pods
+
+
+def limit_pods(count: int) -> None:
+    if count > MAX_PODS:
+        raise InputError("The input", f"comes to {count} pods", f"Give at most {MAX_PODS}")

@@ -1,10 +1,13 @@
 """Runs services until a signal ends them, and starts again any that fails."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeAlias
+
+from closeknit.services.logs import toggle_debug
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,8 @@ async def _until_signalled(services: Mapping[str, Service]) -> None:
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, toggle_debug)
+    gc.freeze()  # what start-up has made stays for good, and need not be walked again
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(supervise(name, run)) for name, run in services.items()]
         await stop.wait()

@@ -48,3 +48,8 @@ def start_logging(verbosity: int = 0, headers: bool = True) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     level = logging.DEBUG if verbosity >= _DEBUG_VERBOSITY else logging.INFO
     logging.getLogger("closeknit").setLevel(level)
+
+
+def toggle_debug() -> None:
+    ours = logging.getLogger("closeknit")
+    ours.setLevel(logging.INFO if ours.level == logging.DEBUG else logging.DEBUG)

@@ -73,6 +73,7 @@ def _read_cores(files: Files, online: CpuSet, cpuinfo: CpuInfo) -> list[Core]:
                 cluster=sysfs.number(files, f"{folder}/cluster_id"),
                 kind=CoreKind.PERFORMANCE,
                 cpus=siblings & left | CpuSet.of([cpu]),
+                base_khz=sysfs.number(files, f"{CPU_DIR}/cpu{cpu}/cpufreq/base_frequency"),
             )
         )
         left -= cores[-1].cpus

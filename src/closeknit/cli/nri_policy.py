@@ -1,0 +1,109 @@
+"""`closeknit nri-policy`"""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from closeknit import __version__
+from closeknit.cli.go_flags import KLOG_FLAGS, Flag, GoCommand, start_klog
+from closeknit.formats.policy_config import decode_policy
+from closeknit.host.atomic import replace_file
+from closeknit.host.discovery.machine import discover_machine
+from closeknit.host.root import open_root
+from closeknit.model import node_paths
+from closeknit.model.errors import InputError
+from closeknit.model.policy import PolicySettings
+from closeknit.placement.policy import Policy
+from closeknit.services.config_file import ConfigFile
+from closeknit.services.cpu_policy.service import CpuPolicy, PolicyOptions
+from closeknit.services.daemon import run_daemon
+
+log = logging.getLogger(__name__)
+
+_POD_RESOURCES = f"{node_paths.KUBELET_DIR}/{node_paths.POD_RESOURCES_SOCKET}"
+FLAGS = (
+    Flag("config-file", "", "A TopologyAwarePolicy. It is reloaded when it changes."),
+    Flag("host-root", "", "Where the node's /sys, /proc and /dev are."),
+    Flag("root", "", "The same, under the name that the other commands use."),
+    Flag("nri-socket", node_paths.NRI_SOCKET, "The runtime's NRI socket."),
+    Flag("nri-plugin-name", "resource-manager", "The name to register under."),
+    Flag("nri-plugin-index", "90", "Two digits: plugins are called in this order."),
+    Flag(
+        "state-dir", node_paths.POLICY_STATE_DIR, "State. It must have this path on the host too."
+    ),
+    Flag("pod-resources-socket", _POD_RESOURCES, "For hints, with agent.podResourceAPI."),
+    Flag("pid-file", "", "A file to hold the process id."),
+    Flag("config-namespace", "kube-system"),
+    Flag("config-group-label", "config.nri/group"),
+    Flag("kubeconfig", ""),
+    Flag("metrics-interval", ""),
+    *KLOG_FLAGS,
+)
+
+
+@click.command("nri-policy", cls=GoCommand, flags=FLAGS)
+def command(flags: Mapping[str, Any], rest: list[str]) -> None:
+    """Place containers on CPUs and memory, with the flags of the topology-aware NRI plugin."""
+    if rest == ["version"]:
+        click.echo(f"closeknit {__version__}")
+        return
+    start_klog(flags, rest)
+    if not flags["config-file"]:
+        problem = "is needed: this version does not read its configuration from the cluster"
+        raise InputError("-config-file", problem, "Name a file that holds a TopologyAwarePolicy")
+    options, config = _options(flags), ConfigFile(flags["config-file"])
+    settings = _decode(config.content, config.name)
+    root = open_root(flags["host-root"] or flags["root"] or "/")
+    policy = Policy(discover_machine(root), settings, config.name)
+    log.info("closeknit %s CPU policy", __version__)
+    service = CpuPolicy(root, policy, options)
+
+    def reload(content: bytes) -> None:
+        service.reconfigure(_decode(content, config.name), config.name)
+
+    _write_pid(flags["pid-file"])
+    try:
+        run_daemon(
+            service.services() | {"The configuration's watch": partial(config.follow, reload)}
+        )
+    finally:
+        if flags["pid-file"]:
+            with suppress(OSError):
+                os.unlink(flags["pid-file"])
+
+
+def _decode(content: bytes, where: str) -> PolicySettings:
+    settings, warnings = decode_policy(content, where)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return settings
+
+
+def _options(flags: Mapping[str, Any]) -> PolicyOptions:
+    name, index = flags["nri-plugin-name"], flags["nri-plugin-index"]
+    if not re.fullmatch(r"[0-9]{2}", index):
+        raise InputError("-nri-plugin-index", f"{index!r} is not two digits", "Give 00 to 99")
+    if not re.fullmatch(r"[A-Za-z0-9_.+-]+", name):
+        raise InputError("-nri-plugin-name", f"{name!r} is no name", "Use letters, digits and -_.+")
+    return PolicyOptions(
+        nri_socket=Path(flags["nri-socket"]),
+        plugin_name=name,
+        plugin_index=index,
+        state_folder=Path(flags["state-dir"]).absolute(),
+        pod_resources_socket=Path(flags["pod-resources-socket"]),
+    )
+
+
+def _write_pid(name: str) -> None:
+    try:
+        if name:
+            replace_file(Path(name), f"{os.getpid()}\n".encode())
+    except OSError as error:
+        log.warning("Cannot write %s (%s); going on without it.", name, error.strerror)

@@ -1,0 +1,59 @@
+"""`closeknit plan`"""
+
+import click
+
+from closeknit.cli.common import (
+    Command,
+    Exit,
+    noting,
+    output_option,
+    pods_argument,
+    root_option,
+    show,
+)
+from closeknit.model import node_paths
+
+
+@click.command("plan", cls=Command)
+@pods_argument(required=False)
+@click.option(
+    "--config",
+    required=True,
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="A TopologyAwarePolicy, or the agent's configuration.",
+)
+@root_option
+@output_option
+@click.option(
+    "--state-dir",
+    type=click.Path(readable=False),
+    metavar="DIR",
+    help=f"The daemon's state. By default {node_paths.POLICY_STATE_DIR} in the root.",
+)
+def command(
+    files: tuple[str, ...], config: str, root: str, output: str, state_dir: str | None
+) -> None:
+    """Say where closeknit's own policy will place these pods, and why.
+
+    POD is a file or folder of manifests, or - for standard input. With none, the configuration is
+    checked against the machine. Exit status: 0 all placed, 1 one is not, 2 bad input.
+    """
+    from closeknit.host.root import open_root
+    from closeknit.host.user_files import read_user_file
+    from closeknit.queries.plan import make_plan
+    from closeknit.queries.pod_files import read_pods
+
+    with noting() as notes:
+        pods = read_pods(files, notes) if files else []
+        plan = make_plan(open_root(root), read_user_file(config), config, pods, notes, state_dir)
+    if output == "json":
+        from closeknit.render.json_output import to_json
+        from closeknit.render.plan_json import plan_document
+
+        click.echo(to_json(plan_document(plan)))
+    else:
+        from closeknit.render.plan_text import plan_lines
+
+        show(plan_lines(plan))
+    click.get_current_context().exit(Exit.YES if all(pod.placed for pod in plan.pods) else Exit.NO)

@@ -1,0 +1,1 @@
+"""Which CPUs and memory each container gets, and why."""

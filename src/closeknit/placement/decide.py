@@ -1,0 +1,93 @@
+"""The policy's decisions. Each returns a new ledger and leaves the old one as it was.
+
+So there is no separate dry run: an offer is a decision whose ledger the caller does not keep.
+"""
+
+from collections.abc import Iterable
+
+from closeknit.model.idset import NodeSet
+from closeknit.model.policy import SchedulingClass
+from closeknit.model.workload import NotPlacedError, Placed, Sharing, Workload
+from closeknit.placement import zones
+from closeknit.placement.demand import Anchor, anchor_of, demand_of, hinted_cpus
+from closeknit.placement.ledger import Ledger
+from closeknit.placement.place import is_cold, place
+from closeknit.placement.policy import Policy
+
+
+def admit(ledger: Ledger, workload: Workload) -> Ledger:
+    """Raise NotPlacedError if it cannot be placed. A restarted container gets its CPUs again."""
+    if workload.wishes.errors:
+        raise NotPlacedError(workload.wishes.errors[0].rstrip("."))
+    draft = ledger.copy()
+    earlier = workload.id if workload.id in draft.placed else draft.earlier_instance(workload)
+    before = draft.remove(earlier) if earlier else None
+    if before and workload.wishes.cold_start_seconds:
+        before = None  # it starts cold again
+    return place(draft, workload, demand_of(ledger.policy, workload), before)
+
+
+def resize(ledger: Ledger, workload: Workload) -> Ledger:
+    """It keeps what it can of its CPUs. If it no longer fits, raise NotPlacedError."""
+    draft = ledger.copy()
+    before = draft.remove(workload.id)
+    if workload.resources == before.workload.resources:
+        draft.add(Placed(workload, before.placement))
+        return draft
+    return place(draft, workload, demand_of(ledger.policy, workload), before)
+
+
+def release(ledger: Ledger, container_ids: Iterable[str]) -> Ledger:
+    if not (known := [id_ for id_ in container_ids if id_ in ledger.placed]):
+        return ledger
+    draft = ledger.copy()
+    for container_id in known:
+        draft.remove(container_id)
+    return _bring_home(draft)
+
+
+def _bring_home(ledger: Ledger) -> Ledger:
+    """A container that shares CPUs away from its devices returns when there is room for it."""
+    for placed in [placed for placed in ledger.placed.values() if placed.placement.unmet]:
+        workload, placement = placed.workload, placed.placement
+        if placement.sharing is not Sharing.POOL or placement.exclusive:
+            continue
+        home = ledger.policy.root.smallest_around(hinted_cpus(workload))
+        pool, demand = ledger.pool_of(placed), demand_of(ledger.policy, workload)
+        if anchor_of(workload) is Anchor.LOOSE or pool not in home.lineage[1:] or demand.exclusive:
+            continue
+        between = home.lineage[: home.depth - pool.depth]
+        if all(ledger.spare(one, joining=placement.millicores) >= 0 for one in between):
+            draft = ledger.copy()
+            try:
+                ledger = place(draft, workload, demand, draft.remove(workload.id))
+            except NotPlacedError:  # the node is overfull, so it had better stay
+                continue
+    return ledger
+
+
+def end_cold_start(ledger: Ledger, container_id: str) -> Ledger:
+    placed = ledger.placed.get(container_id)
+    if placed is None or not is_cold(ledger, placed):
+        return ledger
+    placement = placed.placement
+    cpus = (
+        placement.exclusive.bits
+        if placement.sharing is Sharing.NONE
+        else ledger.pool_of(placed).cpus
+    )
+    draft = ledger.copy()
+    mems = placement.mems | NodeSet(zones.home_zone(ledger, placed.workload, cpus))
+    draft.amend(container_id, mems=mems, why=(*placement.why, "Its cold start is over."))
+    return draft
+
+
+def scheduling_class(policy: Policy, workload: Workload) -> SchedulingClass | None:
+    settings = policy.settings
+    names = (
+        workload.wishes.scheduling_class,
+        settings.namespace_scheduling.get(workload.namespace),
+        settings.qos_scheduling.get(workload.qos),
+    )
+    known = settings.scheduling_classes
+    return next((known[name] for name in names if name is not None and name in known), None)

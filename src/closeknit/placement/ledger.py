@@ -1,0 +1,105 @@
+"""Who has what, with the sums that decisions need kept up to date.
+
+A decision works on a copy and returns it, so one that fails changes nothing. The rule that every
+decision keeps: each pool has enough free CPUs for all that is shared in it and below it.
+"""
+
+from copy import copy
+
+from msgspec.structs import replace
+
+from closeknit.model.pod import MILLI, Qos
+from closeknit.model.workload import Placed, Sharing, Workload
+from closeknit.placement.demand import Anchor, anchor_of, memory_amounts
+from closeknit.placement.memory_map import ORDINARY
+from closeknit.placement.policy import Policy
+from closeknit.placement.pools import Pool
+
+
+class Ledger:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.placed: dict[str, Placed] = {}
+        self.taken = 0  # exclusive CPUs, and their idle siblings
+        self.reserved_millicores = 0
+        self.guaranteed_bytes = 0
+        self.zones: dict[tuple[int, int], int] = {}  # (zone, page size) -> bytes
+        self.tenants = [0] * len(policy.pools)  # containers of exactly this pool
+        # By anchor, then pool: what is shared in the subtree by those at least so anchored.
+        self._millicores = [[0] * len(policy.pools) for _ in Anchor]
+        self._sharers = [[0] * len(policy.pools) for _ in Anchor]
+        self._instances: dict[tuple[str, str], str] = {}
+
+    def copy(self) -> "Ledger":
+        twin = copy(self)
+        twin.placed, twin.zones = dict(self.placed), dict(self.zones)
+        twin.tenants, twin._instances = list(self.tenants), dict(self._instances)
+        twin._millicores = [list(row) for row in self._millicores]
+        twin._sharers = [list(row) for row in self._sharers]
+        return twin
+
+    def add(self, placed: Placed) -> None:
+        workload = placed.workload
+        self.placed[workload.id] = placed
+        self._instances[workload.pod_uid, workload.name] = workload.id
+        self.taken |= placed.placement.exclusive.bits | placed.placement.idle.bits
+        self._count(placed, 1)
+
+    def remove(self, container_id: str) -> Placed:
+        placed = self.placed.pop(container_id)
+        self._instances.pop((placed.workload.pod_uid, placed.workload.name), None)
+        self.taken &= ~(placed.placement.exclusive.bits | placed.placement.idle.bits)
+        self._count(placed, -1)
+        return placed
+
+    def amend(self, container_id: str, **changes: object) -> None:
+        placed = self.remove(container_id)
+        self.add(Placed(placed.workload, replace(placed.placement, **changes)))
+
+    def _count(self, placed: Placed, sign: int) -> None:
+        workload, placement = placed.workload, placed.placement
+        pool = self.pool_of(placed)
+        if placement.sharing is Sharing.RESERVED:
+            self.reserved_millicores += sign * placement.millicores
+        elif placement.sharing is not Sharing.PRESERVED:
+            self.tenants[pool.index] += sign
+        if placement.sharing is Sharing.POOL:
+            for anchor in range(anchor_of(workload) + 1):
+                for around in pool.lineage:
+                    self._millicores[anchor][around.index] += sign * placement.millicores
+                    self._sharers[anchor][around.index] += sign
+        amounts = memory_amounts(self.policy, workload)
+        if workload.qos is Qos.GUARANTEED:
+            self.guaranteed_bytes += sign * amounts[ORDINARY]
+        for page_size, size in amounts.items():
+            key = placement.mems.bits, page_size
+            if total := self.zones.pop(key, 0) + sign * size:
+                self.zones[key] = total
+
+    def pool_of(self, placed: Placed) -> Pool:
+        return self.policy.pool_named[placed.placement.pool]
+
+    def earlier_instance(self, workload: Workload) -> str | None:
+        """A runtime can report a restarted container before the end of its last instance."""
+        return self._instances.get((workload.pod_uid, workload.name))
+
+    @property
+    def free(self) -> int:
+        """The CPUs that are shared now, and that exclusive ones can be cut from."""
+        return self.policy.sharable.bits & ~self.taken
+
+    def spare(self, pool: Pool, anchor: Anchor = Anchor.LOOSE, joining: int | None = None) -> int:
+        """CPUs that the pool can do without, if all that is less anchored leaves it.
+
+        `joining` is the millicores of a container that is about to share it. There is no leaving
+        the root, and a pool that anyone shares keeps a CPU even if they ask for nothing.
+        """
+        row = anchor if pool.parent else Anchor.LOOSE
+        millicores = self._millicores[row][pool.index] + (joining or 0)
+        is_shared = joining is not None or self._sharers[row][pool.index] > 0
+        return (self.free & pool.cpus).bit_count() - max(-(-millicores // MILLI), is_shared)
+
+    def room(self, pool: Pool) -> int:
+        """Millicores that nobody has asked for, in this pool taken alone."""
+        free = (self.free & pool.cpus).bit_count()
+        return free * MILLI - self._millicores[Anchor.LOOSE][pool.index]

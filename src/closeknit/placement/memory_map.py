@@ -1,0 +1,90 @@
+"""The machine's memory: which nodes lie near which CPUs, and how much they hold.
+
+A zone is a set of NUMA nodes, as a plain integer. Amounts are by page size, with 0 for ordinary
+memory.
+"""
+
+from collections.abc import Collection
+from functools import lru_cache
+
+from closeknit.model.idset import NodeSet
+from closeknit.model.machine import Machine, MemoryKind, NumaNode
+
+ORDINARY = 0
+KINDS = (MemoryKind.DRAM, MemoryKind.PMEM, MemoryKind.HBM)  # in the order of spilling over
+_UNKNOWN_SIZE = 1 << 56  # a node whose size is not shown is never taken to be full
+_UNKNOWN_DISTANCE = 255
+_ZONES_REMEMBERED = 4096
+
+
+class MemoryMap:
+    def __init__(self, machine: Machine) -> None:
+        self._nodes = {node.id: node for node in machine.numa_nodes}
+        self._of_kind = dict.fromkeys(KINDS, 0)
+        for node in machine.numa_nodes:
+            # CXL serves as PMEM does, as the slow tier. A GPU's memory is not ours to hand out.
+            kind = MemoryKind.PMEM if node.memory_kind is MemoryKind.CXL else node.memory_kind
+            if kind in self._of_kind:
+                self._of_kind[kind] |= 1 << node.id
+        self.everything = sum(self._of_kind.values())
+        self.with_cpus = NodeSet.of(node.id for node in machine.numa_nodes if node.cpus).bits
+        self.movable_only = NodeSet.of(n.id for n in machine.numa_nodes if n.movable_only).bits
+        self.page_sizes = {size for node in machine.numa_nodes for size in node.huge_pages}
+        self.total_bytes = sum(node.memory_bytes or 0 for node in machine.numa_nodes)
+        self._served_by = {
+            node.id: node.cpus.bits or self._cpus_of(self._nearest(1 << node.id, self.with_cpus))
+            for node in machine.numa_nodes
+        }
+        self.capacity = lru_cache(_ZONES_REMEMBERED)(self._capacity)
+        self.home = lru_cache(_ZONES_REMEMBERED)(self._home)
+        self.wider = lru_cache(_ZONES_REMEMBERED)(self._wider)
+
+    def of_kinds(self, kinds: Collection[MemoryKind]) -> int:
+        return sum(self._of_kind[kind] for kind in kinds)
+
+    def kinds_in(self, zone: int) -> list[MemoryKind]:
+        return [kind for kind in KINDS if self._of_kind[kind] & zone]
+
+    def near(self, cpus: int) -> int:
+        """The nodes of these CPUs, and those without CPUs that are nearest to them."""
+        return NodeSet.of(node for node, served in self._served_by.items() if served & cpus).bits
+
+    def _cpus_of(self, zone: int) -> int:
+        return sum(self._nodes[node].cpus.bits for node in NodeSet(zone))
+
+    def _nearest(self, zone: int, candidates: int) -> int:
+        def distance(node: int) -> int:
+            rows = (self._nodes[inside].distances for inside in NodeSet(zone))
+            return min((row.get(node, _UNKNOWN_DISTANCE) for row in rows), default=0)
+
+        distances = {node: distance(node) for node in NodeSet(candidates)}
+        least = min(distances.values(), default=0)
+        return NodeSet.of(node for node, far in distances.items() if far == least).bits
+
+    def _home(self, near: int, kinds: frozenset[MemoryKind]) -> int:
+        """The zone to start from: what `near` has of each kind, or else the nearest of it."""
+        origin, zone = near & self.with_cpus or near, 0
+        for kind in kinds:
+            zone |= self._of_kind[kind] & near or self._nearest(origin, self._of_kind[kind])
+        if not zone & ~self.movable_only:  # the kernel needs somewhere to put its own pages
+            zone |= self._nearest(zone or origin, self.everything & ~self.movable_only)
+        return zone
+
+    def _wider(self, zone: int) -> int:
+        """Add the nearest nodes of the zone's own kinds, or else of another. At the end, none."""
+        outside = self.everything & ~zone
+        for kinds in (self.kinds_in(zone), *([kind] for kind in KINDS)):
+            if more := sum(self._nearest(zone, self._of_kind[kind] & outside) for kind in kinds):
+                return zone | more
+        return zone
+
+    def _capacity(self, zone: int, page_size: int) -> int:
+        return sum(_holds(self._nodes[node], page_size) for node in NodeSet(zone))
+
+
+def _holds(node: NumaNode, page_size: int) -> int:
+    if page_size != ORDINARY:
+        return page_size * node.huge_pages.get(page_size, 0)
+    if node.memory_bytes is None:
+        return _UNKNOWN_SIZE
+    return node.memory_bytes - sum(size * pages for size, pages in node.huge_pages.items())

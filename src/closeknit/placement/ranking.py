@@ -1,0 +1,221 @@
+"""Orders the pools for one container. The order is total: ranks are compared field by field."""
+
+from typing import NamedTuple
+
+from closeknit.model.pod import MILLI, Qos
+from closeknit.model.wishes import HintKind
+from closeknit.model.workload import Placed, Sharing, Workload
+from closeknit.placement import affinity, zones
+from closeknit.placement.demand import Anchor, Demand, hinted_cpus, leading_hints
+from closeknit.placement.ledger import Ledger
+from closeknit.placement.memory_map import ORDINARY
+from closeknit.placement.pools import Pool
+
+
+class Rank(NamedTuple):
+    """Lower is better in every field."""
+
+    asked_isolation: bool
+    uproots: bool
+    affinity: float
+    devices: tuple[float, int]
+    displaces: bool
+    mounts: tuple[float, int]
+    isolation: bool
+    colocation: float
+    memory_limit: int
+    cpu_limit: tuple[int, int]
+    stays: int
+    memory_spills: bool
+    memory_nodes: int
+    memory_kinds: int
+    priority: bool
+    size: int
+    far_affinity: float
+    splits_core: bool
+    load: tuple[int, int]
+    position: int
+
+
+# What is said of a pool that loses on each field.
+SHORTCOMINGS = {
+    "asked_isolation": "too few isolated CPUs",
+    "uproots": "would move containers away from their devices",
+    "affinity": "suits its affinity less",
+    "devices": "not as close to its devices",
+    "displaces": "would move other containers to a wider pool",
+    "mounts": "not as close to its volumes",
+    "isolation": "too few isolated CPUs",
+    "colocation": "not as close to its pod or namespace",
+    "memory_limit": "less memory for it to grow into",
+    "cpu_limit": "not the room to burst that it should have",
+    "stays": "not where it is now",
+    "memory_spills": "too little memory free",
+    "memory_nodes": "more NUMA nodes",
+    "memory_kinds": "lacks a kind of memory that it wants",
+    "priority": "too few CPUs of its priority",
+    "size": "larger than it needs",
+    "far_affinity": "suits its affinity less",
+    "splits_core": "too few idle cores",
+    "load": "busier",
+    "position": "as good, but later in the machine",
+}
+
+
+class Option(NamedTuple):
+    """A way in which a pool might serve."""
+
+    rank: Rank
+    pool: Pool
+    isolated: bool
+    anchor: Anchor  # all that is less anchored than this may have to make way
+
+
+class Ranker:
+    def __init__(
+        self, ledger: Ledger, workload: Workload, demand: Demand, before: Placed | None
+    ) -> None:
+        self._ledger = ledger
+        self._policy = policy = ledger.policy
+        self._workload = workload
+        self._demand = demand
+        self._before = before
+        self._joining = demand.millicores if demand.sharing is Sharing.POOL else None
+        self._weights = affinity.weights(ledger, workload)
+        self._hints = leading_hints(workload)
+        self._strict = hinted_cpus(workload) if workload.wishes.strict_hints else 0
+        self._isolated = policy.isolated.bits & ~ledger.taken if demand.isolated else 0
+        self._idle = policy.whole_cores(ledger.free | self._isolated) if demand.exclusive else 0
+        self._spares: dict[Anchor, list[int]] = {}
+
+    def spares(self, pool: Pool, anchor: Anchor) -> list[int]:
+        """How many CPUs each pool can give, once the container shares `pool`."""
+        if anchor not in self._spares:
+            self._spares[anchor] = [self._ledger.spare(one, anchor) for one in self._policy.pools]
+        spares = list(self._spares[anchor])
+        for around in pool.lineage if self._joining is not None else ():
+            spares[around.index] = self._ledger.spare(around, anchor, self._joining)
+        return spares
+
+    def options(self) -> tuple[list[Option], dict[Pool, str]]:
+        """Return the options best first, and why each of the other pools cannot serve."""
+        options, unfit = [], {}
+        for pool in self._policy.pools:
+            if found := self._options_in(pool):
+                options += found
+            else:
+                unfit[pool] = (
+                    "beyond its strict hints" if self._strays(pool) else "too few free CPUs"
+                )
+        options.sort(key=lambda option: (option.rank, option.anchor))
+        return options, unfit
+
+    def _strays(self, pool: Pool) -> bool:
+        if not self._strict:
+            return False
+        if self._joining is None:
+            return not pool.cpus & self._strict
+        return bool(pool.cpus & self._policy.sharable.bits & ~self._strict)
+
+    def _options_in(self, pool: Pool) -> list[Option]:
+        if self._strays(pool):
+            return []
+        count, found = self._demand.exclusive, []
+        supplies = [] if count and self._workload.wishes.isolation_required else [False]
+        if count and (self._isolated & pool.cpus).bit_count() >= count:
+            supplies.append(True)
+        for isolated in supplies:
+            for anchor in Anchor:
+                if self._fits(pool, anchor, 0 if isolated else count):
+                    found.append(Option(self._rank(pool, isolated, anchor), pool, isolated, anchor))
+                    if not (self._demand.full_cores or self._strict):
+                        break  # the pick cannot fail, so nobody more will have to make way
+        return found
+
+    def _fits(self, pool: Pool, anchor: Anchor, count: int) -> bool:
+        if not count and not self._joining:  # it takes nothing from anyone
+            return self._joining is None or bool(self._ledger.free & pool.cpus)
+        spares = self.spares(pool, anchor)
+        if any(spares[around.index] < count for around in pool.lineage):
+            return False
+        return not count or _can_give(pool, spares) >= count
+
+    def _rank(self, pool: Pool, isolated: bool, anchor: Anchor) -> Rank:
+        demand, wishes = self._demand, self._workload.wishes
+        supply = (self._isolated if isolated else self._ledger.free) & pool.cpus
+        no_isolation = demand.isolated and not isolated
+        pull, far_pull = affinity.scores(pool, self._weights)
+        closeness = self._closeness(pool)
+        by_devices = any(hint.kind is not HintKind.MOUNT for hint in self._hints)
+        home = zones.home_zone(self._ledger, self._workload, pool.cpus)
+        zone = zones.widened(self._ledger, self._workload, home)
+        room, tenants = self._ledger.room(pool), self._ledger.tenants[pool.index]
+        if isolated:
+            room = supply.bit_count() * MILLI
+        preferred = self._policy.by_priority.get(demand.priority, [-1])[0]
+        return Rank(
+            asked_isolation=no_isolation and bool(wishes.isolated_cpus),
+            uproots=anchor is Anchor.FIXED and not by_devices,
+            affinity=-pull if wishes.affinity else 0,
+            devices=closeness if by_devices else (0, 0),
+            displaces=anchor is not Anchor.LOOSE,
+            mounts=closeness,
+            isolation=no_isolation,
+            colocation=-pull,
+            memory_limit=self._memory_out_of_reach(home),
+            cpu_limit=self._cpu_out_of_reach(pool),
+            stays=self._staying(pool),
+            memory_spills=zone != home,
+            memory_nodes=zone.bit_count(),
+            memory_kinds=(home & ~self._policy.memory.near(pool.cpus)).bit_count(),
+            priority=(supply & preferred).bit_count() < demand.exclusive,
+            size=-pool.depth,
+            far_affinity=-far_pull,
+            splits_core=(supply & self._idle).bit_count() < demand.exclusive,
+            load=(-room, tenants) if demand.exclusive else (tenants, -room),
+            position=pool.index,
+        )
+
+    def _closeness(self, pool: Pool) -> tuple[float, int]:
+        """The smallest pool that holds the most of what is near its devices."""
+        if not self._hints:
+            return 0, 0
+        shares = ((hint.cpus.bits & pool.cpus).bit_count() / len(hint.cpus) for hint in self._hints)
+        return -round(sum(shares), 6), pool.cpus.bit_count()
+
+    def _memory_out_of_reach(self, zone: int) -> int:
+        resources, memory = self._workload.resources, self._policy.memory
+        if self._workload.qos is not Qos.BURSTABLE or not (
+            resources.memory or resources.memory_limit
+        ):
+            return 0
+        wanted = resources.memory_limit or memory.capacity(memory.everything, ORDINARY)
+        return max(wanted - memory.capacity(zone, ORDINARY), 0)
+
+    def _cpu_out_of_reach(self, pool: Pool) -> tuple[int, int]:
+        """Where no pool covers a limit, the one that comes nearest wins."""
+        workload, ledger = self._workload, self._ledger
+        if workload.qos is not Qos.BURSTABLE:
+            return 0, 0
+        if not (limit := workload.resources.cpu_limit):
+            level = workload.wishes.unlimited_burstable or self._policy.settings.unlimited_burstable
+            return pool.is_finer_than(level), 0
+        size = (ledger.free & pool.cpus).bit_count() * MILLI
+        return max(limit - size, 0), max(limit - min(map(ledger.room, pool.lineage)), 0)
+
+    def _staying(self, pool: Pool) -> int:
+        if self._before is None:
+            return 0
+        had = self._before.placement
+        if self._demand.exclusive and had.exclusive:
+            return -min((had.exclusive.bits & pool.cpus).bit_count(), self._demand.exclusive)
+        return not self._demand.exclusive and had.pool != pool.name
+
+
+def _can_give(pool: Pool, spares: list[int]) -> int:
+    own = max(spares[pool.index], 0)
+    return (
+        min(own, sum([_can_give(child, spares) for child in pool.children]))
+        if pool.children
+        else own
+    )

@@ -1,0 +1,91 @@
+"""Memory zones. A zone is full when those who must stay within it ask for more than it holds."""
+
+from collections.abc import Mapping
+
+from closeknit.model.idset import NodeSet
+from closeknit.model.pod import Qos
+from closeknit.model.workload import Placed, Workload
+from closeknit.placement.demand import Anchor, anchor_of, memory_amounts, memory_kinds
+from closeknit.placement.ledger import Ledger
+from closeknit.placement.memory_map import ORDINARY
+
+_YIELDING_ORDER = {Qos.BEST_EFFORT: 0, Qos.BURSTABLE: 1, Qos.GUARANTEED: 2}
+
+
+def home_zone(ledger: Ledger, workload: Workload, cpus: int, cold: bool = False) -> int:
+    memory = ledger.policy.memory
+    return memory.home(memory.near(cpus), memory_kinds(ledger.policy, workload, cold))
+
+
+def _full_around(ledger: Ledger, zone: int, amounts: Mapping[int, int]) -> tuple[int, int] | None:
+    """A zone and page size that these amounts would overfill, if they joined `zone`."""
+    for page_size, size in amounts.items():
+        used = [(z, bytes_) for (z, page), bytes_ in ledger.zones.items() if page == page_size]
+        for around in sorted({zone, *(z for z, _ in used if not zone & ~z)}) if size else ():
+            inside = sum([bytes_ for z, bytes_ in used if not z & ~around])
+            if inside + size > ledger.policy.memory.capacity(around, page_size):
+                return around, page_size
+    return None
+
+
+def has_room(ledger: Ledger, workload: Workload, zone: int) -> bool:
+    return _full_around(ledger, zone, memory_amounts(ledger.policy, workload)) is None
+
+
+def widened(ledger: Ledger, workload: Workload, zone: int) -> int:
+    """The first zone outwards that has room with nobody moving; at worst, all of the machine."""
+    memory, amounts = ledger.policy.memory, memory_amounts(ledger.policy, workload)
+    while _full_around(ledger, zone, amounts) and memory.wider(zone) != zone:
+        zone = memory.wider(zone)
+    return zone
+
+
+def up_to_limit(ledger: Ledger, workload: Workload, zone: int) -> int:
+    """A container must not be killed for lack of memory below its own limit."""
+    memory = ledger.policy.memory
+    while memory.capacity(zone, ORDINARY) < workload.resources.memory_limit:
+        if memory.wider(zone) == zone:
+            break
+        zone = memory.wider(zone)
+    return zone
+
+
+def make_room(ledger: Ledger, workload: Workload, zone: int) -> Ledger | None:
+    """Widen the zones of containers that rank lower, if that lets this one have its own."""
+    amounts, draft = memory_amounts(ledger.policy, workload), ledger.copy()
+    if any(size > ledger.policy.memory.capacity(zone, page) for page, size in amounts.items()):
+        return None
+    lower = [placed for placed in ledger.placed.values() if _yields(placed.workload, workload)]
+    lower.sort(key=lambda placed: (_standing(placed.workload), -placed.workload.resources.memory))
+    for placed in lower:
+        if not (full := _full_around(draft, zone, amounts)):
+            break
+        around, page_size = full
+        if memory_amounts(ledger.policy, placed.workload).get(page_size):
+            _move_out(draft, placed, around, workload)
+    return None if _full_around(draft, zone, amounts) else draft
+
+
+def _standing(workload: Workload) -> tuple[Anchor, int]:
+    return anchor_of(workload), _YIELDING_ORDER[workload.qos]
+
+
+def _yields(resident: Workload, newcomer: Workload) -> bool:
+    """Among equals it is the newcomer that spreads out, so that nothing running is touched."""
+    fixed = anchor_of(resident) is Anchor.FIXED or resident.wishes.preserve_memory
+    return not fixed and _standing(resident) < _standing(newcomer)
+
+
+def _move_out(draft: Ledger, placed: Placed, full: int, newcomer: Workload) -> None:
+    memory, zone = draft.policy.memory, placed.placement.mems.bits
+    if zone & ~full or memory.wider(full) == full:
+        return
+    while not zone & ~full:
+        zone = memory.wider(zone)
+    draft.remove(placed.workload.id)
+    zone = widened(draft, placed.workload, zone)
+    draft.add(placed)
+    note = (
+        f"Its memory was widened to the nodes {NodeSet(zone)}, to make room for {newcomer.title}."
+    )
+    draft.amend(placed.workload.id, mems=NodeSet(zone), why=(*placed.placement.why, note))

@@ -1,0 +1,28 @@
+"""A plan as JSON. Keys are promised, so each is spelt out here."""
+
+from closeknit.placement.planning import ContainerPlan, PodPlan
+from closeknit.queries.plan import Plan
+
+
+def plan_document(plan: Plan) -> dict[str, object]:
+    return {"pods": [pod_document(pod) for pod in plan.pods]}
+
+
+def pod_document(pod: PodPlan) -> dict[str, object]:
+    containers = [_container(container) for container in pod.containers]
+    return {"name": pod.name, "placed": pod.placed, "error": pod.error, "containers": containers}
+
+
+def _container(container: ContainerPlan) -> dict[str, object]:
+    return {
+        "name": container.name,
+        "pool": container.pool,
+        "cpus": container.cpus,
+        "exclusive_cpus": container.exclusive_cpus,
+        "mems": container.mems,
+        "cpu_class": container.cpu_class,
+        "gpus": container.gpus,
+        "env": container.env,
+        "why": container.why,
+        "unmet": container.unmet,
+    }

@@ -1,0 +1,53 @@
+"""A plan, in words."""
+
+from collections.abc import Iterator
+
+from closeknit.model import wording
+from closeknit.placement.planning import ContainerPlan, PodPlan
+from closeknit.queries.plan import Plan
+from closeknit.render.cpu_map import cpu_map
+from closeknit.render.plain import BOLD, GREEN, RED, paragraph, styled, table
+
+
+def plan_lines(plan: Plan) -> Iterator[str]:
+    policy = plan.ledger.policy
+    if not plan.pods:
+        yield f"The configuration is {styled('valid', GREEN)} on this machine."
+        yield from paragraph(", ".join(pool.name for pool in reversed(policy.pools)), "  Pools: ")
+        yield ""
+    for pod in plan.pods:
+        yield from (*pod_lines(pod), "")
+    yield styled(f"{wording.count(len(policy.machine.cpus), 'CPU')}, by core:", BOLD)
+    yield from cpu_map(plan.ledger)
+
+
+def pod_lines(pod: PodPlan) -> Iterator[str]:
+    verdict = styled("placed", GREEN) if pod.placed else styled("not placed", RED)
+    yield f"{styled(pod.name, BOLD)}: {verdict}"
+    if pod.error:
+        yield from paragraph(pod.error, "  Why: ")
+        return
+    columns = {
+        "CONTAINER": [one.name for one in pod.containers],
+        "POOL": [one.pool for one in pod.containers],
+        "CPUS": [_cpus(one) for one in pod.containers],
+        "MEMORY": [str(one.mems) for one in pod.containers],
+        "CLASS": [one.cpu_class or "" for one in pod.containers],
+        "GPUS": [",".join(one.gpus) for one in pod.containers],
+    }
+    columns = {head: cells for head, cells in columns.items() if any(cells)}
+    yield from table(list(columns), list(zip(*columns.values(), strict=True)))
+    for one in pod.containers:
+        whose = f"{one.name}: " if len(pod.containers) > 1 else ""
+        yield from paragraph(whose + " ".join(w for w in one.why if w not in one.unmet), "  Why: ")
+        for wish in one.unmet:
+            yield from paragraph(whose + wish, "  Unmet: ")
+        for name, value in one.env.items():
+            yield from paragraph(f"{whose}{name}={value}", "  Env: ")
+
+
+def _cpus(container: ContainerPlan) -> str:
+    own, shared = container.exclusive_cpus, container.cpus - container.exclusive_cpus
+    return " + ".join(
+        f"{cpus} {how}" for cpus, how in ((own, "exclusive"), (shared, "shared")) if cpus
+    )

@@ -1,0 +1,1 @@
+"""The CPU policy as an NRI plugin."""

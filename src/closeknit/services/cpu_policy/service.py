@@ -1,0 +1,78 @@
+"""Wires the CPU policy's parts together."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+
+from closeknit.host.discovery.device_hints import HintReader
+from closeknit.host.root import Root
+from closeknit.model import wording
+from closeknit.model.errors import InputError
+from closeknit.model.policy import PolicySettings
+from closeknit.nri.plugin import NriPlugin
+from closeknit.placement.adopt import reconfigure
+from closeknit.placement.policy import Policy
+from closeknit.services.cpu_policy import rivals
+from closeknit.services.cpu_policy.books import Books
+from closeknit.services.cpu_policy.handler import PolicyHandler, report_adoption
+from closeknit.services.cpu_policy.pod_devices import PodDevices
+from closeknit.services.daemon import Service
+
+log = logging.getLogger(__name__)
+
+
+class PolicyOptions(Struct, frozen=True, kw_only=True):
+    nri_socket: Path
+    plugin_name: str
+    plugin_index: str
+    state_folder: Path
+    pod_resources_socket: Path
+
+
+class CpuPolicy:
+    def __init__(self, root: Root, policy: Policy, options: PolicyOptions) -> None:
+        self.books = Books(policy, options.state_folder)
+        self._pod_devices = PodDevices(options.pod_resources_socket)
+        handler = PolicyHandler(self.books, HintReader(root, policy.machine), self._pod_devices)
+        self.plugin = NriPlugin(
+            options.nri_socket, options.plugin_name, options.plugin_index, handler
+        )
+        rivals.notice_state_files(root.look())
+        _describe(policy)
+
+    def services(self) -> dict[str, Service]:
+        return {
+            "The NRI connection": self.plugin.run,
+            "The sender of updates": partial(self.books.courier.run, self.plugin.push),
+            "The journal": self.books.journal.run,
+            "The writer of resources.sh": self.books.files.run,
+            "The PodResources client": self._pod_devices.run,
+        }
+
+    def reconfigure(self, settings: PolicySettings, where: str) -> None:
+        """Raise InputError, with nothing changed, if the node does not allow these settings."""
+        old = self.books.ledger
+        if settings == old.policy.settings:
+            return
+        adoption = reconfigure(old, Policy(old.policy.machine, settings, where))
+        if losers := [
+            old.placed[id_] for id_ in adoption.homeless if old.placed[id_].placement.exclusive
+        ]:
+            names = wording.listing(placed.workload.title for placed in losers)
+            problem = f"leaves no room for the exclusive CPUs of {names}"
+            raise InputError(where, problem, "Make more CPUs available, or move those pods first")
+        self.books.commit(adoption.ledger)
+        _describe(adoption.ledger.policy)
+        report_adoption(adoption)
+
+
+def _describe(policy: Policy) -> None:
+    log.info(
+        "CPUs: reserved %s, isolated %s, for all others %s; %s.",
+        policy.reserved,
+        policy.isolated or "none",
+        policy.sharable or "none",
+        wording.count(len(policy.pools), "pool"),
+    )
