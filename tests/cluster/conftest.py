@@ -9,6 +9,8 @@ from tests.cluster.harness.lab import Lab
 from tests.cluster.harness.node import FakeNode
 from tests.cluster.harness.waiting import LabError
 
+SUITE = os.environ.get("CLOSEKNIT_LAB_SUITE", "trixie")
+
 
 def pytest_collection_modifyitems(items):
     """Keep the first test's clock from running while the lab is downloaded."""
@@ -20,7 +22,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def running_lab():
     try:
-        lab = Lab(os.environ.get("CLOSEKNIT_LAB_SUITE", "trixie"))
+        lab = Lab(SUITE)
         lab.up()
     except LabError as error:
         pytest.exit(f"The cluster tests need the lab (see lab/README.md).\n{error}", returncode=1)
@@ -29,7 +31,14 @@ def running_lab():
 
 
 @pytest.fixture
-def lab(running_lab):
+def suite():
+    """A module overrides this to run on more than one containerd."""
+    return SUITE
+
+
+@pytest.fixture
+def lab(running_lab, suite):
+    running_lab.switch_to(suite)
     yield running_lab
     for daemon in running_lab.daemons:  # pytest shows this only for a test that failed
         print(f"{daemon.log_path}:\n{daemon.log()}")

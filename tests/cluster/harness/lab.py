@@ -65,14 +65,26 @@ class Lab:
         self.daemons: list[Daemon] = []
         self._serial = itertools.count(1)
         self._reconfigured = False
+        self._started = False
 
     def up(self) -> None:
         """Install what is missing, and wait until the node is Ready."""
         _script("install", self.suite)
         _script("up", "--suite", self.suite)
+        self._started = True
 
     def down(self) -> None:
-        _script("down")
+        """A lab that someone else started stays."""
+        if self._started:
+            _script("down")
+        self._started = False
+
+    def switch_to(self, suite: str) -> None:
+        """Start again with another containerd, unless it has this one."""
+        if not (self._started and suite == self.suite):
+            self.down()
+            self.suite = suite
+            self.up()
 
     def reset(self) -> None:
         """Take away all that a test leaves: pods, daemons, their files, kubelet options."""

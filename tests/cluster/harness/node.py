@@ -40,6 +40,9 @@ class FakeNode:
         for layout in gpus:
             tree = _tree(layout)
             tree.write_to(self.root)
+            for link, target in _number_links(tree).items():
+                (self.root / link).parent.mkdir(parents=True, exist_ok=True)
+                (self.root / link).symlink_to(target)
             nodes = _device_nodes(tree, layout).items()
             commands += [f"mknod -m 666 {path} c {MAJOR} {minor}" for path, minor in nodes]
             commands += [f"ln -s {tree.links[path]} {path}" for path in _dev_links(tree)]
@@ -50,6 +53,8 @@ class FakeNode:
         tree = _tree(layout)
         for path in (*tree.links, *tree.contents):
             Path(f"{self.root}{path}").unlink()
+        for link in _number_links(tree):
+            (self.root / link).unlink()
         shutil.rmtree(self.root / "sys/devices" / layout.path)
         self.lab.exec("rm", "-f", *_dev_links(tree), *_device_nodes(tree, layout))
 
@@ -65,6 +70,17 @@ def _tree(layout: GpuLayout) -> Tree:
 
 def _dev_links(tree: Tree) -> list[str]:
     return [path for path in tree.links if path.startswith("/dev/")]
+
+
+def _number_links(tree: Tree) -> dict[str, str]:
+    """The links that lead from a device node's numbers to its folder."""
+    return {
+        f"sys/dev/char/{MAJOR}:{int(content.partition(b':')[2])}": (
+            f"../../{Path(path).parent.relative_to('/sys')}"
+        )
+        for path, content in tree.contents.items()
+        if path.endswith("/dev")
+    }
 
 
 def _device_nodes(tree: Tree, layout: GpuLayout) -> dict[str, int]:

@@ -1,0 +1,162 @@
+"""The CPU policy under a real kubelet, and containerd 1.7 (trixie) and 2.x (sid)."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from closeknit.model.idset import CpuSet, NodeSet
+from tests.cluster.harness.node import gpu
+from tests.cluster.harness.waiting import wait_for
+
+CLOSEKNIT = Path(sys.executable).with_name("closeknit")
+I915, NIC = "gpu.intel.com/i915", "lab.invalid/nic"
+BEST_EFFORT = {}
+SYNCHRONIZED = "Synchronized with containerd"
+
+# Two of this machine's real CPUs, so that every placement is known beforehand.
+RESERVED, OTHER = (CpuSet.of([cpu]) for cpu in sorted(os.sched_getaffinity(0))[:2])
+TWO_CPUS = {
+    "availableResources": {"cpu": f"cpuset:{RESERVED | OTHER}"},
+    "reservedResources": {"cpu": f"cpuset:{RESERVED}"},
+}
+
+
+@pytest.fixture(scope="module", params=["trixie", "sid"])
+def suite(request):
+    return request.param
+
+
+@pytest.fixture
+def start_policy(lab, tmp_path):
+    """Start it on its default socket, and wait until it is synchronized."""
+
+    def start(spec, spawn=lab.spawn):
+        config = tmp_path / "policy.yaml"
+        header = {"apiVersion": "config.nri/v1alpha1", "kind": "TopologyAwarePolicy"}
+        config.write_text(json.dumps(header | {"spec": spec}))
+        flags = ("--config-file", config, "--state-dir", tmp_path / "state")
+        policy = spawn("nri-policy", CLOSEKNIT, "nri-policy", *flags)
+        wait_for("Synchronize", policy.log, lambda log: SYNCHRONIZED in log or not policy.running)
+        assert policy.running
+        return policy
+
+    return start
+
+
+def guaranteed(cpu):
+    return {"cpu": cpu, "memory": "64Mi"}
+
+
+def cpus(pod):
+    return CpuSet.parse(pod.exec("grep", "Cpus_allowed_list", "/proc/self/status").split()[1])
+
+
+def resources_sh(pod):
+    script = 'set -a; . /.nri-resource-policy/resources.sh; env | grep -E "_(CPUS|MEMS)="'
+    return dict(line.split("=") for line in pod.exec("sh", "-c", script).split())
+
+
+def wait_cpus(pod, wanted):
+    wait_for(f"{pod.name} to run on {wanted}", lambda: cpus(pod), wanted.__eq__)
+
+
+def resize(lab, pod, cpu):
+    amounts = {"requests": guaranteed(cpu), "limits": guaranteed(cpu)}
+    patch = json.dumps({"spec": {"containers": [{"name": "c0", "resources": amounts}]}})
+    lab.kubectl("patch", "pod", pod.name, "--subresource=resize", "-p", patch)
+    pod.wait("resized", lambda status: status["containerStatuses"][0]["resources"] == amounts)
+
+
+def recorded(lab, pod):
+    """On a fake machine: the CPUs and memory nodes that runc was asked for."""
+    container_id = pod.status()["containerStatuses"][0]["containerID"].rpartition("/")[2]
+    cpuset = json.loads(lab.exec("cat", f"/run/lab/cpusets/{container_id}.json"))
+    return CpuSet.parse(cpuset["cpus"]), NodeSet.parse(cpuset["mems"])
+
+
+def test_an_exclusive_cpu_outlasts_a_kill_and_a_containerd_restart(lab, start_policy):
+    policy = start_policy(TWO_CPUS)
+    # In this order, since the last shared CPU is never taken from a container that runs on it.
+    owner = lab.run_pod(guaranteed("1"))
+    shared = lab.run_pod(BEST_EFFORT)
+
+    def check(*others):
+        for pod in others:
+            wait_cpus(pod, RESERVED)
+        assert cpus(owner) == OTHER
+        assert resources_sh(owner)["EXCLUSIVE_CPUS"] == str(OTHER)
+
+    check(shared)
+    assert "Read-only" in owner.exec("sh", "-c", "touch /.nri-resource-policy/x 2>&1 || :")
+
+    policy.stop(signal.SIGKILL)
+    meanwhile = lab.run_pod(BEST_EFFORT)
+    assert cpus(meanwhile) & OTHER
+    policy = start_policy(TWO_CPUS)
+    check(shared, meanwhile)
+
+    lab.restart_containerd()
+    wait_for("a second Synchronize", policy.log, lambda log: log.count(SYNCHRONIZED) == 2)
+    check(lab.run_pod(BEST_EFFORT), shared, meanwhile)
+
+    owner.delete()
+    wait_cpus(shared, OTHER)
+    assert "Traceback" not in policy.log()
+    assert policy.stop() == 0
+
+
+def test_a_resize_takes_a_cpu_and_gives_it_back(lab, start_policy):
+    start_policy(TWO_CPUS)
+    pod = lab.run_pod(guaranteed("500m"))
+    assert resources_sh(pod)["SHARED_CPUS"] == str(OTHER)
+    resize(lab, pod, "1")
+    wait_for("resources.sh", lambda: resources_sh(pod).get("EXCLUSIVE_CPUS") == str(OTHER))
+    shared = lab.run_pod(BEST_EFFORT)
+    assert (cpus(shared), cpus(pod)) == (RESERVED, OTHER)
+    resize(lab, pod, "500m")
+    assert (cpus(shared), cpus(pod)) == (OTHER, OTHER)
+    wait_for("resources.sh", lambda: "EXCLUSIVE_CPUS" not in resources_sh(pod))
+
+
+def test_a_refusal_shows_in_the_pods_status(lab, start_policy):
+    def waiting(status):
+        return status.get("containerStatuses", [{}])[0].get("state", {}).get("waiting", {})
+
+    start_policy(TWO_CPUS)
+    pod = lab.create_pod(guaranteed("2"))
+    status = pod.wait("refused", lambda s: waiting(s).get("reason") == "CreateContainerError")
+    assert f"default/{pod.name}/c0" in waiting(status)["message"]
+    assert "2 exclusive CPUs" in waiting(status)["message"]
+    pod.delete()
+    assert cpus(lab.run_pod(guaranteed("1"))) == OTHER
+
+
+def test_pods_run_on_their_devices_node(lab, node, start_plugin, start_policy):
+    def check(resource):
+        # Two, since without a hint the second would go to the emptier node.
+        pods = [lab.create_pod(guaranteed("2") | {resource: 1}) for _ in range(2)]
+        near = CpuSet.parse((node.root / "sys/devices/system/node/node1/cpulist").read_text())
+        for pod in pods:
+            given, mems = recorded(lab, pod.wait_running())
+            assert (len(given), given <= near, list(mems)) == (2, True, [1])
+        for pod in pods:
+            pod.delete()
+
+    node.plug(gpu(0, numa_node=1), gpu(1, numa_node=1))
+    lab.restart_kubelet(sysfs=node.root)
+    start_plugin()
+    # These have no device nodes: only the kubelet knows where they are.
+    stub = (sys.executable, "-m", "tests.cluster.harness.stub_plugin")
+    lab.spawn("stub", *stub, NIC, "--numa", "1", "1")
+    spec = {"reservedResources": {"cpu": "750m"}}
+    policy = start_policy(spec, node.spawn)
+    lab.wait_allocatable({I915: 2, NIC: 2})
+    check(I915)
+
+    policy.stop()
+    start_policy(spec | {"agent": {"podResourceAPI": True}}, node.spawn)
+    check(NIC)
