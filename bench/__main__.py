@@ -6,13 +6,14 @@ import sys
 from collections.abc import Callable, Iterator
 
 import closeknit
-from bench import explain, gpu_plugin
+from bench import explain, gpu_plugin, nri_policy
 from bench.report import BenchError, Table, hardware
 
 # A benchmark is a module with `run(quick)`, which yields each table as soon as it is measured.
 BENCHMARKS: dict[str, Callable[[bool], Iterator[Table]]] = {
     "gpu-plugin": gpu_plugin.run,
     "explain": explain.run,
+    "nri-policy": nri_policy.run,
 }
 
 
