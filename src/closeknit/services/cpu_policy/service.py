@@ -46,10 +46,16 @@ class CpuPolicy:
         return {
             "The NRI connection": self.plugin.run,
             "The sender of updates": partial(self.books.courier.run, self.plugin.push),
-            "The journal": self.books.journal.run,
+            "The journal": self._keep_journal,
             "The writer of resources.sh": self.books.files.run,
             "The PodResources client": self._pod_devices.run,
         }
+
+    async def _keep_journal(self) -> None:
+        try:
+            await self.books.journal.run()
+        finally:
+            self.books.journal.flush()
 
     def reconfigure(self, settings: PolicySettings, where: str) -> None:
         """Raise InputError, with nothing changed, if the node does not allow these settings."""

@@ -10,10 +10,16 @@ from closeknit.placement.pinning import shares_of
 from closeknit.placement.policy import Policy
 
 
-def workload_of(policy: Policy, container: RuntimeContainer, is_new: bool = True) -> Workload:
-    """It has no hints yet. An annotation states resources as they were at creation."""
-    pod = container.pod
-    stated = read_stated_resources(pod.annotations, container.name) if is_new else None
+def workload_of(policy: Policy, container: RuntimeContainer) -> Workload:
+    """It has no hints yet."""
+    pod, memory = container.pod, policy.memory.total_bytes
+    resources = cgroups.resources_of(container.cgroup, pod.qos, memory)
+    # A pod's author can write this annotation, so it may sharpen the estimates but not contradict.
+    stated = read_stated_resources(pod.annotations, container.name)
+    if stated and resources == cgroups.resources_of(
+        cgroups.cgroup_for(stated, pod.qos, memory), pod.qos, memory
+    ):
+        resources = stated
     return Workload(
         id=container.id,
         name=container.name,
@@ -22,8 +28,7 @@ def workload_of(policy: Policy, container: RuntimeContainer, is_new: bool = True
         pod_uid=pod.uid or pod.id,
         namespace=pod.namespace,
         qos=pod.qos,
-        resources=stated
-        or cgroups.resources_of(container.cgroup, pod.qos, policy.memory.total_bytes),
+        resources=resources,
         cgroup=container.cgroup,
         labels=container.labels,
         pod_labels=pod.labels,
@@ -33,7 +38,7 @@ def workload_of(policy: Policy, container: RuntimeContainer, is_new: bool = True
 
 def found_running(policy: Policy, container: RuntimeContainer, record: Placed | None) -> Workload:
     """The runtime reports the shares that we set, so only our record has the kubelet's."""
-    workload = workload_of(policy, container, is_new=False)
+    workload = workload_of(policy, container)
     if record is None:
         return workload
     now, then = container.cgroup, record.workload.cgroup

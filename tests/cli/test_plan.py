@@ -1,0 +1,56 @@
+import json
+
+import closeknit as package
+from tests.support.cli import closeknit, closeknit_json
+from tests.support.shared import REPOSITORY
+
+PIPELINE, POLICY = (REPOSITORY / f"examples/{name}.yaml" for name in ("pipeline", "policy"))
+OPTIONS = ("--config", POLICY, "--root", "sample:server")
+
+
+def pod(name, cpus, init=None):
+    def container(name, cpu):
+        return {"name": name, "resources": {"limits": {"cpu": cpu, "memory": "1Gi"}}}
+
+    spec = {
+        "initContainers": [container("init", init)] if init else [],
+        "containers": [container(f"c{n}", cpu) for n, cpu in enumerate(cpus)],
+    }
+    return json.dumps({"kind": "Pod", "metadata": {"name": name}, "spec": spec})
+
+
+def test_the_manual_shows_real_output():
+    result = closeknit("plan", PIPELINE, *OPTIONS)
+    assert result.exit_code == 0
+    assert result.stdout in (REPOSITORY / "docs/cpu-policy.md").read_text()
+
+
+def test_the_promised_json():
+    (planned,) = closeknit_json("plan", PIPELINE, *OPTIONS)["pods"]
+    own = [*range(16, 20), *range(48, 52)]
+    expected = {"pool": "socket #1", "cpus": own, "exclusive_cpus": own, "mems": [1]}
+    assert (planned["name"], planned["placed"], planned["error"]) == ("pipeline", True, None)
+    assert (expected | {"cpu_class": None, "gpus": [], "env": {}}).items() <= planned["containers"][
+        0
+    ].items()
+
+
+def test_a_pod_that_fails_takes_nothing_and_init_containers_give_back():
+    text = "\n".join([pod("fails", [40, 40]), pod("fits", [60], init=62)])
+    assert closeknit("plan", "-", *OPTIONS, stdin=text).exit_code == 1
+    failed, placed = closeknit_json("plan", "-", *OPTIONS, stdin=text)["pods"]
+    assert "default/fails/c1: it needs 40 exclusive CPUs" in failed["error"]
+    assert [len(one["exclusive_cpus"]) for one in placed["containers"]] == [62, 60]
+
+
+def test_with_no_pods_it_checks_the_configuration():
+    assert "valid on this machine" in closeknit("plan", *OPTIONS).stdout
+    result = closeknit("plan", "--config", POLICY, "--root", "sample:laptop")
+    assert result.exit_code == 2
+    assert "policy.yaml: reservedResources.cpu: the CPUs 32 are not online" in result.stderr
+
+
+def test_the_python_api():
+    (planned,) = package.plan(PIPELINE.read_text(), POLICY.read_text(), "sample:server")
+    assert isinstance(planned, package.PodPlan)
+    assert str(planned.containers[0].cpus) == "16-19,48-51"

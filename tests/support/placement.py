@@ -1,0 +1,72 @@
+"""Policies and workloads for the placement engine, with no files behind them."""
+
+from closeknit.formats.annotations import read_wishes
+from closeknit.model.idset import CpuSet
+from closeknit.model.pod import Qos
+from closeknit.model.policy import PolicySettings
+from closeknit.model.wishes import HintKind
+from closeknit.model.workload import DeviceHint, Resources, Workload
+from closeknit.placement import decide
+from closeknit.placement.ledger import Ledger
+from closeknit.placement.pinning import pinning_of
+from closeknit.placement.policy import Policy
+
+MIB, GIB = 1 << 20, 1 << 30
+_QOS = {"G": Qos.GUARANTEED, "B": Qos.BURSTABLE, "BE": Qos.BEST_EFFORT}
+
+
+def empty_ledger(machine, **settings):
+    return Ledger(Policy(machine, PolicySettings(**{"reserved": 750} | settings)))
+
+
+def annotations(short):
+    """`{"cpu-class/pod": x}` stands for `{"cpu-class.resource-policy.nri.io/pod": x}`."""
+
+    def full(key):
+        name, slash, scope = key.partition("/")
+        if name.endswith("affinity"):
+            return f"resource-policy.nri.io/{name}"
+        return f"{name}.resource-policy.nri.io{slash}{scope}"
+
+    return {full(key): value for key, value in short.items()}
+
+
+def workload(name, kind="BE", cpu=0, limit=0, *, says=None, near=(), pod=None, **fields):
+    """`cpu` and `limit` are in CPUs. `near` holds a list of CPUs for each device."""
+    memory = fields.pop("memory", 0 if kind == "BE" else 100 * MIB)
+    resources = Resources(
+        cpu=round(cpu * 1000),
+        cpu_limit=round((cpu if kind == "G" else limit) * 1000),
+        memory=memory,
+        memory_limit=fields.pop("memory_limit", memory),
+        huge_pages=fields.pop("huge_pages", {}),
+    )
+    hints = (
+        DeviceHint(HintKind.DEVICE, f"/dev/gpu{n}", CpuSet.parse(str(c)))
+        for n, c in enumerate(near)
+    )
+    return Workload(
+        **{"namespace": "default", "hints": tuple(hints)} | fields,
+        id=name,
+        name=name,
+        pod_id=pod or name,
+        pod_name=pod or name,
+        pod_uid=pod or name,
+        qos=_QOS[kind],
+        resources=resources,
+        wishes=read_wishes(annotations(says or {}), name),
+    )
+
+
+def admitted(ledger, *workloads):
+    for one in workloads:
+        ledger = decide.admit(ledger, one)
+    return ledger
+
+
+def cpus_of(ledger, name):
+    return str(pinning_of(ledger, ledger.placed[name]).cpus)
+
+
+def placement_of(ledger, name):
+    return ledger.placed[name].placement
