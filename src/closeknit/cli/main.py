@@ -6,7 +6,17 @@ import click
 
 from closeknit import __version__
 
-COMMANDS = ("demo", "explain", "gpu-plugin", "labels", "nri-policy", "plan", "snapshot", "topology")
+COMMANDS = (
+    "demo",
+    "explain",
+    "gpu-plugin",
+    "labels",
+    "nri-policy",
+    "plan",
+    "restore",
+    "snapshot",
+    "topology",
+)
 
 
 class _LazyGroup(click.Group):

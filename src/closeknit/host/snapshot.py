@@ -11,11 +11,13 @@ from fnmatch import fnmatchcase
 
 from closeknit.host.discovery import gpus, sysfs
 from closeknit.host.files.tree import Tree
+from closeknit.host.power.discovery import UNCORE_DIR
 from closeknit.model.errors import InputError
 from closeknit.model.files import Files
 
 _CPU = f"{sysfs.CPU_DIR}/cpu[0-9]*"
 _NODE = f"{sysfs.NODE_DIR}/node[0-9]*"
+_DRM_NUMBERS = "/sys/dev/char/226:*"
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 # Folder pattern -> the attributes to take from it.
@@ -27,7 +29,16 @@ _MACHINE = {
         "core_cpus_list thread_siblings_list core_cpus thread_siblings"
     ),
     f"{_CPU}/cache/index[0-9]*": "id level type size shared_cpu_list shared_cpu_map",
-    f"{_CPU}/cpufreq": "cpuinfo_max_freq base_frequency",
+    f"{_CPU}/cpufreq": (
+        "cpuinfo_min_freq cpuinfo_max_freq base_frequency scaling_min_freq scaling_max_freq "
+        "scaling_available_frequencies scaling_driver scaling_governor scaling_available_governors "
+        "energy_performance_preference energy_performance_available_preferences"
+    ),
+    f"{_CPU}/acpi_cppc": "nominal_freq",
+    f"{_CPU}/cpuidle/state[0-9]*": "name disable",
+    f"{UNCORE_DIR}/[pu]*": (
+        "package_id die_id initial_min_freq_khz initial_max_freq_khz min_freq_khz max_freq_khz"
+    ),
     "/sys/devices/cpu_[ac]*": "cpus",
     sysfs.NODE_DIR: "online possible has_cpu has_memory has_normal_memory",
     _NODE: "cpulist cpumap distance meminfo",
@@ -79,8 +90,9 @@ def copy_hardware(files: Files) -> Tree:
             copier.lines(path, wanted)
     for path in _expand(files, sysfs.DRI_DIR, "/[cr]*"):
         copier.file(path, "")  # that a device node exists is all that matters
-    for path in _expand(files, sysfs.BY_PATH_DIR, "/*"):
-        copier.route(path)
+    for pattern in (f"{sysfs.BY_PATH_DIR}/*", _DRM_NUMBERS):
+        for path in _expand(files, "", pattern):
+            copier.route(path)
     return _without_uuids(copier.tree)
 
 

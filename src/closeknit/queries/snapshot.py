@@ -6,16 +6,19 @@ from msgspec import UNSET
 
 from closeknit.formats import (
     devices_file,
+    journal,
     kubelet_config,
     kubelet_state,
     snapshot_manifest,
+    speed_select,
     versioned,
 )
 from closeknit.host.atomic import replace_file
 from closeknit.host.discovery.gpus import read_gpus
-from closeknit.host.discovery.machine import discover_gpus
+from closeknit.host.discovery.machine import discover_gpus, discover_machine
 from closeknit.host.files.archive import packer_for
 from closeknit.host.files.tree import Tree
+from closeknit.host.power.backends import describe, open_speed_select
 from closeknit.host.root import Root, open_root
 from closeknit.host.snapshot import copy_hardware
 from closeknit.kubelet.pod_folders import log_folders
@@ -55,11 +58,24 @@ def copy_node(root: Root, paths: KubeletPaths) -> tuple[Tree, list[str]]:
         facts, notes = None, [f"{error} The snapshot holds only hardware; explain will refuse it."]
     if facts:
         _add_kubelet(tree, facts)
+    backend = open_speed_select(root)
+    if backend and (domains := describe(backend, discover_machine(root), notes)):
+        tree.add_file(speed_select.PATH, speed_select.encode(domains))
+    _add_placements(tree, root, notes)
     manifest = snapshot_manifest.Manifest(
         gpu_memory_bytes=memory, kubelet_unread=UNSET if facts else True
     )
     tree.add_file(snapshot_manifest.PATH, versioned.encode(manifest))
     return tree, notes
+
+
+def _add_placements(tree: Tree, root: Root, notes: list[str]) -> None:
+    path = f"{node_paths.POLICY_STATE_DIR}/{journal.NAME}"
+    try:
+        if content := root.look().read(path):
+            tree.add_file(path, journal.encode(journal.decode(content, path).values()))
+    except InputError as error:
+        notes.append(f"{error} To plan, the snapshot will look like an empty node.")
 
 
 def _add_kubelet(tree: Tree, facts: KubeletFacts) -> None:

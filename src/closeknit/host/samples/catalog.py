@@ -7,8 +7,9 @@ from msgspec import Struct, field
 from closeknit.formats import snapshot_manifest, versioned
 from closeknit.host.files.tree import Tree
 from closeknit.host.samples.cpus import CpuLayout, add_cpus
-from closeknit.host.samples.gpus import GpuLayout, add_gpu
+from closeknit.host.samples.gpus import GpuLayout, add_gpu, add_number_links
 from closeknit.host.samples.kubelet import add_kubelet
+from closeknit.host.samples.power import PowerLayout, add_power
 from closeknit.model import wording
 from closeknit.model.errors import InputError
 from closeknit.model.idset import CpuSet
@@ -23,12 +24,15 @@ class Sample(Struct, frozen=True):
     gpus: tuple[GpuLayout, ...] = ()
     driver_memory_gib: Mapping[str, int] = field(default_factory=dict)  # told by ioctl alone
     kubelet: KubeletSettings | None = None
+    power: PowerLayout = PowerLayout()
 
     def build(self) -> Tree:
         tree = Tree()
         add_cpus(tree, self.cpus)
+        add_power(tree, self.cpus, self.power)
         for gpu in self.gpus:
             add_gpu(tree, gpu)
+        add_number_links(tree)
         if self.kubelet:
             add_kubelet(tree, self.kubelet)
         memory = {address: gib << 30 for address, gib in self.driver_memory_gib.items()}
@@ -96,6 +100,7 @@ SAMPLES = {
         ),
         (GpuLayout(path=_IGPU_PATH, device=0x7D55, card=1, render=128, gts=2),),
         kubelet=KubeletSettings(),
+        power=PowerLayout(mhz=(400, 1900, 4800), uncore_mhz=(400, 3600)),
     ),
     # Card and render numbers do not pair up.
     "mixed": Sample(
@@ -133,6 +138,7 @@ SAMPLES = {
             static_memory=True,
             reserved_memory={0: {MEMORY: 100 << 20}},  # the default eviction threshold
         ),
+        power=PowerLayout(turbo_domains_per_socket=2),
     ),
 }
 

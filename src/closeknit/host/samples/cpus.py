@@ -24,7 +24,7 @@ class CpuLayout(Struct, frozen=True, kw_only=True):
     isolated: str = ""
 
 
-class _Core(Struct, frozen=True):
+class SampleCore(Struct, frozen=True):
     socket: int
     node: int
     l2: int
@@ -33,7 +33,7 @@ class _Core(Struct, frozen=True):
 
 
 def add_cpus(tree: Tree, layout: CpuLayout) -> None:
-    cores = list(_cores(layout))
+    cores = list(lay_out_cores(layout))
 
     def cpus_where(**wanted: object) -> CpuSet:
         matching = (c for c in cores if all(getattr(c, key) == wanted[key] for key in wanted))
@@ -82,20 +82,20 @@ def add_cpus(tree: Tree, layout: CpuLayout) -> None:
     _add_nodes(tree, layout, [cpus_where(node=node) for node in nodes])
 
 
-def _cores(layout: CpuLayout) -> Iterator[_Core]:
+def lay_out_cores(layout: CpuLayout) -> Iterator[SampleCore]:
     """Number CPUs as Linux does: all first threads, then their siblings, then efficient cores."""
     nodes = layout.sockets * layout.nodes_per_socket
     big = nodes * layout.cores_per_node
     for node in range(nodes):
         socket = node // layout.nodes_per_socket
         for core in range(node * layout.cores_per_node, (node + 1) * layout.cores_per_node):
-            yield _Core(
+            yield SampleCore(
                 socket, node, core, False, CpuSet.of(range(core, big * layout.threads, big))
             )
         small = layout.efficient_cores_per_node
         for core in range(node * small, (node + 1) * small):
             l2 = big + core // _EFFICIENT_CORES_PER_L2
-            yield _Core(socket, node, l2, True, CpuSet.of([big * layout.threads + core]))
+            yield SampleCore(socket, node, l2, True, CpuSet.of([big * layout.threads + core]))
 
 
 def _add_nodes(tree: Tree, layout: CpuLayout, node_cpus: list[CpuSet]) -> None:

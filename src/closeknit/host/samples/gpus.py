@@ -56,6 +56,13 @@ def add_gpu(tree: Tree, gpu: GpuLayout) -> None:
         _add_driver_files(tree, gpu, pci, f"card{gpu.card}")
 
 
+def add_number_links(tree: Tree) -> None:
+    """Lead from each DRM node's numbers, which are all that a runtime tells, to its folder."""
+    for name in tree.names(DRM_DIR):
+        if folder := tree.resolve(f"{DRM_DIR}/{name}"):
+            tree.add_relative_link(f"/sys/dev/char/{tree.text(f'{folder}/dev')}", folder)
+
+
 def _add_nodes(tree: Tree, gpu: GpuLayout, pci: str, card: int) -> None:
     render = gpu.render or 128 + card
     for role, name, minor in (
