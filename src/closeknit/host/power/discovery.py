@@ -77,7 +77,7 @@ def _policies(files: Files, online: CpuSet) -> Iterator[FrequencyPolicy]:
 
 
 def _words(files: Files, path: str) -> tuple[str, ...]:
-    return tuple((files.text(path) or "").split())
+    return tuple(dict.fromkeys((files.text(path) or "").split()))
 
 
 def _preferences(files: Files, folder: str, driver: str | None) -> tuple[str, ...] | None:
