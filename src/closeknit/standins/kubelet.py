@@ -8,7 +8,7 @@ from typing import Self
 
 from grpclib.client import Channel
 
-from closeknit.kubelet import rpc
+from closeknit import rpc
 from closeknit.kubelet.device_plugin import api
 from closeknit.kubelet.proto import device_plugin_pb2 as pb
 from closeknit.model.devices import Grant

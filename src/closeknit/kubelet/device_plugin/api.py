@@ -1,7 +1,7 @@
 """The methods and fixed names of the device plugin API."""
 
 from closeknit.kubelet.proto import device_plugin_pb2 as pb
-from closeknit.kubelet.rpc import Method
+from closeknit.rpc import Method
 
 VERSION = "v1beta1"
 KUBELET_SOCKET = "kubelet.sock"

@@ -10,7 +10,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from closeknit.kubelet import rpc
+from closeknit import rpc
 from closeknit.kubelet.device_plugin import api
 from closeknit.kubelet.device_plugin.handlers import Handlers
 from closeknit.kubelet.proto import device_plugin_pb2 as pb
@@ -33,8 +33,9 @@ class _NotYetError(Exception):
 class Endpoint:
     def __init__(self, folder: Path, namespace: str, handlers: Handlers) -> None:
         self.handlers = handlers
-        self._name = f"{namespace}/{handlers.resource.name}"
-        self._socket = folder / f"{namespace}-{handlers.resource.name}.sock"
+        name = handlers.resource.name
+        self._name = name if "/" in name else f"{namespace}/{name}"
+        self._socket = folder / f"{self._name.replace('/', '-')}.sock"
         self._kubelet_socket = folder / api.KUBELET_SOCKET
         self._listener: rpc.Listener | None = None
         self._registered_with: tuple[int, int] | None = None
