@@ -1,0 +1,35 @@
+"""GPUs under WSL, where one node leads to them all and only a mask tells them apart."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from closeknit.gpu.settings import GpuSettings
+from closeknit.model.devices import Device, Grant, NotGrantedError, Resource
+
+RESOURCE = "dxg"
+_NODE = "/dev/dxg"
+_LIBRARIES = "/usr/lib/wsl"
+
+
+def build_resource(indices: Sequence[int], settings: GpuSettings) -> Resource:
+    devices = (
+        Device(
+            name=f"card{index}",
+            ids=tuple([f"card{index}-{share}" for share in range(settings.shares)]),
+            nodes=(_NODE,),
+            mounts=(_LIBRARIES,),
+        )
+        for index in indices
+    )
+    return Resource(RESOURCE, tuple(devices))
+
+
+def with_mask(ids: Sequence[str], grant: Grant, settings: GpuSettings) -> Grant:
+    indices = sorted({int(id_.removeprefix("card").partition("-")[0]) for id_ in ids})
+    if settings.distinct and len(indices) < len(ids):
+        raise NotGrantedError(
+            f"The container asks for {len(ids)} distinct GPUs, but was given shares of only "
+            f"{len(indices)}: {', '.join(ids)}."
+        )
+    return replace(grant, env=grant.env | {"ZE_AFFINITY_MASK": ",".join(map(str, indices))})

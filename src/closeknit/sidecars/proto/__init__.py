@@ -1,0 +1,1 @@
+"""The sidecars' messages. `make proto` generates the modules from the .proto files."""
