@@ -215,7 +215,7 @@ def test_mistakes(spec, said):
         read(**spec)
 
 
-KEYS = st.sampled_from([*policy_config._KEYS, *cpu_classes._CLASS_KEYS, "cpu", "rdt"])
+KEYS = st.sampled_from([*policy_config.KEYS, *cpu_classes._CLASS_KEYS, "cpu", "rdt"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
@@ -223,7 +223,7 @@ VALUES = st.recursive(
 )
 
 
-@given(st.sampled_from(policy_config._KEYS), st.sampled_from(cpu_classes._CLASS_KEYS), VALUES)
+@given(st.sampled_from(policy_config.KEYS), st.sampled_from(cpu_classes._CLASS_KEYS), VALUES)
 def test_any_value_is_read_or_refused(key, class_key, value):
     for spec in ({key: value}, with_classes({class_key: value})):
         try:

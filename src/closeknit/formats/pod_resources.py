@@ -97,8 +97,14 @@ def _page_bytes(name: str, field: Field) -> int:
     return milli // MILLI
 
 
+def is_resource_name(name: str) -> bool:
+    """Whether the API server takes it, as a name with a domain."""
+    plausible = len(name) <= _LONGEST_NAME and not name.startswith("requests.")
+    return plausible and bool(_QUALIFIED.fullmatch(name))
+
+
 def _check_name(name: str, field: Field) -> None:
-    if len(name) > _LONGEST_NAME or name.startswith("requests.") or not _QUALIFIED.fullmatch(name):
+    if not is_resource_name(name):
         right = meant(name, (*_STANDARD, f"{HUGE_PAGES}2Mi", f"{HUGE_PAGES}1Gi"))
         choices = "cpu, memory, hugepages-SIZE, or a name with a domain, like gpu.intel.com/i915"
         raise field.error("is not a resource", f"Write {right or choices}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from closeknit.formats import pod_resources
+from closeknit.formats import pod_resources, tile_hierarchy
 from closeknit.formats.documents import decode_documents
 from closeknit.formats.fields import Field, meant, shown
 from closeknit.model import wording
@@ -41,7 +41,7 @@ def decode_pods(content: bytes, where: str) -> tuple[list[Pod], list[str]]:
     for document in decode_documents(content, where):
         for kind, manifest in _objects(document, ""):
             if _is_workload(kind, manifest):
-                pods.append(_read_pod(manifest, _WORKLOADS[kind]))
+                pods.append(read_pod(manifest, _WORKLOADS[kind]))
             else:
                 skipped[kind[:63]] += 1
     kinds = [kind if number == 1 else f"{kind} ({number})" for kind, number in skipped.items()]
@@ -80,7 +80,8 @@ def _is_workload(kind: str, manifest: Field) -> bool:
     return kind in _WORKLOADS
 
 
-def _read_pod(manifest: Field, way: tuple[str, ...]) -> Pod:
+def read_pod(manifest: Field, way: tuple[str, ...] = ()) -> Pod:
+    """`way` leads from a workload to its template."""
     template = manifest
     for step in way:
         template = _descend(template, step)
@@ -89,13 +90,15 @@ def _read_pod(manifest: Field, way: tuple[str, ...]) -> Pod:
     metadata.refuse_slips("name", "namespace")
     _refuse_misplaced(spec, _AMOUNT_KEYS, "Move it into a container's resources")
     spec.refuse_slips(*_SPEC_KEYS)
+    status = Field(None, "") if way else manifest["status"]
     pod = Pod(
         name=_pod_name(metadata),
         namespace=_name(metadata["namespace"], _LABEL, "default"),
         uid="" if way else metadata["uid"].text(),  # a workload's UID is not its pods'
-        containers=_read_containers(spec, Field(None, "") if way else manifest["status"]),
+        containers=_read_containers(spec, status, template["metadata"]),
         labels=_strings(template["metadata"]["labels"]),
         annotations=_strings(template["metadata"]["annotations"]),
+        phase=status["phase"].text() or "Pending",
     )
     if len({name for one in pod.containers for name in one.requests}) > MAX_RESOURCES:
         raise spec.error(f"asks for more than {MAX_RESOURCES} different resources", "Split the pod")
@@ -143,7 +146,7 @@ def _strings(field: Field) -> dict[str, str]:
     return strings
 
 
-def _read_containers(spec: Field, status: Field) -> tuple[Container, ...]:
+def _read_containers(spec: Field, status: Field, metadata: Field) -> tuple[Container, ...]:
     first, apps = spec["initContainers"].elements(), spec["containers"].elements()
     if not apps:
         raise spec["containers"].error("is missing or empty", "Give at least one container")
@@ -169,6 +172,7 @@ def _read_containers(spec: Field, status: Field) -> tuple[Container, ...]:
             requests=requests,
             limits=limits,
             allocated=allocated.get(name),
+            tile_hierarchy=tile_hierarchy.read_sources(field, metadata),
         )
     return tuple(containers.values())
 

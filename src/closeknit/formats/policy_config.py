@@ -7,7 +7,7 @@ import re
 
 from closeknit.formats import cpu_classes, scheduling_classes
 from closeknit.formats.annotation_text import glob
-from closeknit.formats.documents import decode_documents
+from closeknit.formats.config_sections import CPU_POLICY, KINDS, find_sections
 from closeknit.formats.duration import read_seconds
 from closeknit.formats.fields import Field, meant, shown
 from closeknit.formats.quantity import parse_milli
@@ -16,10 +16,7 @@ from closeknit.model.errors import InputError
 from closeknit.model.idset import IdSet
 from closeknit.model.policy import CpuChoice, Level, PolicySettings, Priority
 
-KIND = "TopologyAwarePolicy"
-API_VERSION = "config.nri/v1alpha1"
-
-_KEYS = (
+KEYS = (
     "pinCPU",
     "pinMemory",
     "preferIsolatedCPUs",
@@ -40,8 +37,6 @@ _KEYS = (
     "instrumentation",
     "control",
 )
-_RESOURCE_KEYS = ("apiVersion", "kind", "metadata", "spec", "status")
-_AGENT_KEYS = ("gpu", "cpuPolicy")
 _INSTRUMENTATION_KEYS = (
     "httpEndpoint",
     "prometheusExport",
@@ -54,18 +49,22 @@ _INSTRUMENTATION_KEYS = (
     "logExportPeriod",
 )
 _OTLP = ("otlp-http", "otlp-grpc")
-_CURE = f"Give a {KIND}, or the agent's file with a cpuPolicy section"
+_CURE = f"Give a {KINDS[CPU_POLICY]}, or the agent's file with a cpuPolicy section"
 _LIST_CURE = "Write a list of CPUs after the colon, such as cpuset:0-3,8"
 
 
 def decode_policy(content: bytes, where: str) -> tuple[PolicySettings, list[str]]:
     """Return the settings and any warnings."""
-    return read_spec(_find_spec(decode_documents(content, where), where))
+    sections = find_sections(content, where, {CPU_POLICY: KEYS})
+    if not sections:
+        problem = "holds no configuration" if sections is None else f"has no {CPU_POLICY}"
+        raise InputError(where, problem, _CURE)
+    return read_spec(sections[CPU_POLICY])
 
 
 def read_spec(field: Field) -> tuple[PolicySettings, list[str]]:
     """Read a resource's `spec` or the agent's `cpuPolicy`; return the settings and warnings."""
-    field.allow_only(_KEYS)
+    field.allow_only(KEYS)
     field["agent"].allow_only(("nodeResourceTopology", "podResourceAPI"))
     field["agent"]["nodeResourceTopology"].flag()
     _check_log(field["log"])
@@ -92,42 +91,6 @@ def read_spec(field: Field) -> tuple[PolicySettings, list[str]]:
         http_endpoint=_endpoint(field["instrumentation"]["httpEndpoint"]),
     )
     return settings, warnings
-
-
-def _find_spec(documents: list[Field], where: str) -> Field:
-    objects = [
-        one
-        for document in documents
-        for one in (document["items"].elements() if "items" in document else [document])
-    ]
-    if not objects:
-        raise InputError(where, "holds no configuration", _CURE)
-    if len(objects) > 1:  # as `helm template` and `kubectl get` print them
-        objects = [one for one in objects if one["kind"].value == KIND]
-        if len(objects) != 1:
-            problem = f"holds {len(objects) or 'no'} {KIND} objects"
-            raise InputError(where, problem, "Give exactly one")
-    return _spec_of(objects[0])
-
-
-def _spec_of(top: Field) -> Field:
-    if any(key in top for key in _RESOURCE_KEYS):
-        if top["kind"].text() not in ("", KIND):
-            raise top["kind"].error(f"is {shown(top['kind'].text())}", _CURE)
-        top["apiVersion"].choice([API_VERSION], API_VERSION)
-        section, known = "spec", list(_RESOURCE_KEYS)
-    elif "config" in top:
-        cure = "If these are Helm values, give only what is under config, as spec or cpuPolicy"
-        raise top["config"].error("is not a known key", cure)
-    else:
-        section, known = "cpuPolicy", list(_AGENT_KEYS)
-    for key in top.entries():
-        if key in _KEYS:
-            raise top[key].error("is at the top level", f"Indent it under {section}")
-    top.allow_only(known)
-    if section not in top:
-        raise top.error(f"has no {section}", _CURE)
-    return top[section]
 
 
 def _on_unless_said(field: Field) -> bool:

@@ -1,0 +1,1 @@
+"""The Kubernetes API: watches, events, and what we write on our node."""

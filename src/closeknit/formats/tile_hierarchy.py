@@ -1,0 +1,63 @@
+"""Finds where a container's ZE_FLAT_DEVICE_HIERARCHY comes from, by the kubelet's rules."""
+
+import re
+
+from closeknit.formats.fields import Field
+from closeknit.model.pod import ForeignValue
+
+VARIABLE = "ZE_FLAT_DEVICE_HIERARCHY"
+
+_LONGEST_VALUE = 64  # no hierarchy is as long; uncut, variables could double one another
+_REFERENCE = re.compile(r"\$(?:\$|\(([^)]*)\))")
+_METADATA_PATH = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
+_KINDS = {"configMap": "ConfigMap", "secret": "Secret"}
+
+
+def read_sources(container: Field, metadata: Field) -> tuple[str | ForeignValue, ...]:
+    """The strongest first: `env` wins over `envFrom`, and in each a later entry wins."""
+    sources = [] if (value := _from_env(container["env"], metadata)) is None else [value]
+    for source in reversed(container["envFrom"].elements()):
+        prefix = source["prefix"].text()
+        if VARIABLE.startswith(prefix) and (key := VARIABLE.removeprefix(prefix)):
+            sources += [
+                ForeignValue(kind, name, key)
+                for stem, kind in _KINDS.items()
+                if (name := source[f"{stem}Ref"]["name"].text())
+            ]
+    return tuple(sources)
+
+
+def _from_env(env: Field, metadata: Field) -> str | ForeignValue | None:
+    entries = env.elements()
+    if all(entry["name"].value != VARIABLE for entry in entries):
+        return None
+    values: dict[str, str | ForeignValue] = {}
+
+    def expand(reference: re.Match[str]) -> str:
+        if reference[1] is None:
+            return "$"
+        value = values.get(reference[1])
+        return value if isinstance(value, str) else reference[0]
+
+    for entry in entries:
+        literal = _text(entry["value"])[: 16 * _LONGEST_VALUE]
+        values[_text(entry["name"])] = (
+            _REFERENCE.sub(expand, literal)[:_LONGEST_VALUE]
+            if literal
+            else _referred(entry["valueFrom"], metadata)
+        )
+    return values[VARIABLE]
+
+
+def _referred(source: Field, metadata: Field) -> str | ForeignValue:
+    for stem, kind in _KINDS.items():
+        if (reference := source[f"{stem}KeyRef"]).given:
+            return ForeignValue(kind, reference["name"].text(), reference["key"].text())
+    if path := _METADATA_PATH.fullmatch(source["fieldRef"]["fieldPath"].text()):
+        return _text(metadata[path[1]][path[2]])[:_LONGEST_VALUE]
+    return ""  # set, but to a name, an address or an amount
+
+
+def _text(field: Field) -> str:
+    """Another variable's `true` without quotes is no concern of ours."""
+    return field.value if isinstance(field.value, str) else ""
