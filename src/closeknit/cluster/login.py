@@ -9,7 +9,6 @@ import yaml
 from lightkube import ConfigError, KubeConfig, SingleConfig
 from lightkube.config import client_adapter
 
-from closeknit import __version__
 from closeknit.model.errors import InputError
 
 SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -34,7 +33,7 @@ def open_client(kubeconfig: str | None) -> httpx2.AsyncClient:
         raise InputError(where, "is not valid YAML", cure) from error
     except _UNUSABLE as error:
         raise InputError(where, f"cannot be used to reach the cluster ({error})", cure) from error
-    client.headers["User-Agent"] = f"closeknit/{__version__}"  # also names us in managedFields
+    client.headers["User-Agent"] = "closeknit"  # also names us in managedFields
     return client
 
 
