@@ -49,7 +49,7 @@ _MACHINE = {
     f"{sysfs.DAX_DIR}/*/driver": "",
     f"{sysfs.NVIDIA_DIR}/*": "numa_status",
     sysfs.DRM_DIR: "",
-    f"{sysfs.DRM_DIR}/card[0-9]*": "dev lmem_total_bytes",
+    f"{sysfs.DRM_DIR}/card[0-9]*": "dev lmem_total_bytes device_memory_health",
     f"{sysfs.DRM_DIR}/card[0-9]*/device": "",
     f"{sysfs.DRM_DIR}/card[0-9]*/gt/gt[0-9]*": "addr_range",
     f"{sysfs.DRM_DIR}/renderD[0-9]*": "dev",
@@ -61,6 +61,8 @@ _EACH_GPU = {
     ),
     "/driver": "",
     "/physfn": "",
+    "/power": "control runtime_status autosuspend_delay_ms",
+    "/hwmon/hwmon[0-9]*": "name",
     "/drm/*": "dev",
     "/tile[0-9]*": "physical_vram_size_bytes",
     "/*.mei-*/mei/*": "",
@@ -85,6 +87,10 @@ def copy_hardware(files: Files) -> Tree:
         for pattern, names in _EACH_GPU.items():
             copier.attributes(_expand(files, place.folder, pattern), names.split())
         copier.lines(f"{place.folder}/uevent", _UEVENT_LINES)
+        for path in _expand(files, place.folder, "/hwmon/hwmon[0-9]*/temp[0-9]*"):
+            if path.endswith(("_input", "_label")):
+                copier.lines(path, "")
+        copier.file(f"{place.folder}/survivability_mode", "")  # that it exists is the signal
     for pattern, wanted in _FILTERED.items():
         for path in _expand(files, "", pattern):
             copier.lines(path, wanted)

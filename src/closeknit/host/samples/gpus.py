@@ -5,7 +5,8 @@ from msgspec import Struct
 from closeknit.host.discovery.gpus import capabilities_path
 from closeknit.host.discovery.sysfs import BY_PATH_DIR, DRI_DIR, DRM_DIR, PCI_DIR
 from closeknit.host.files.tree import Tree
-from closeknit.model.gpu import INTEL
+from closeknit.model.gpu import INTEL, GpuKind
+from closeknit.model.gpu_catalog import kind_by_id
 
 
 class GpuLayout(Struct, frozen=True, kw_only=True):
@@ -54,6 +55,7 @@ def add_gpu(tree: Tree, gpu: GpuLayout) -> None:
     if gpu.card is not None:
         _add_nodes(tree, gpu, pci, gpu.card)
         _add_driver_files(tree, gpu, pci, f"card{gpu.card}")
+        _add_temperatures(tree, gpu, f"{pci}/hwmon/hwmon{gpu.card}")
 
 
 def add_number_links(tree: Tree) -> None:
@@ -87,3 +89,13 @@ def _add_driver_files(tree: Tree, gpu: GpuLayout, pci: str, card: str) -> None:
     if gpu.platform:
         text = f"graphics version: 12\nmedia version: 12\nplatform: {gpu.platform}\n"
         tree.add_file(capabilities_path(card), text.encode())
+
+
+def _add_temperatures(tree: Tree, gpu: GpuLayout, hwmon: str) -> None:
+    if gpu.parent or kind_by_id(gpu.vendor, gpu.device) is not GpuKind.DISCRETE:
+        return
+    if gpu.driver == "i915":
+        tree.add_attributes(hwmon, name="i915", temp1_input=45000)
+    elif gpu.driver == "xe":
+        tree.add_attributes(hwmon, name="xe", temp2_label="pkg", temp2_input=45000)
+        tree.add_attributes(hwmon, temp3_label="vram", temp3_input=48000)
