@@ -54,3 +54,13 @@ def test_the_python_api():
     (planned,) = package.plan(PIPELINE.read_text(), POLICY.read_text(), "sample:server")
     assert isinstance(planned, package.PodPlan)
     assert str(planned.containers[0].cpus) == "16-19,48-51"
+
+
+def test_it_shows_classes_and_what_they_would_write():
+    options = ("--config", REPOSITORY / "examples/cpu-classes.yaml", "--root", "sample:server")
+    settings = closeknit("plan", PIPELINE, *options).stdout.rpartition("\n\n")[2]
+    assert settings in (REPOSITORY / "docs/cpu-classes.md").read_text()
+    document = closeknit_json("plan", PIPELINE, *options)
+    decode = document["pods"][0]["containers"][0]
+    (fast,) = (row for row in document["cpu_settings"] if row["cpu_class"] == decode["cpu_class"])
+    assert (fast["cpus"], fast["disabled_cstates"], fast["clos"]) == (decode["cpus"], ["C6"], 0)

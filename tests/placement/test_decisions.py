@@ -78,7 +78,7 @@ def test_a_decision_says_what_ruled_out_the_others():
 def test_a_refusal_gives_the_figures():
     ledger = admitted(small(), workload("a", "G", 10), workload("b", "B", 2.5))
     with pytest.raises(
-        NotPlacedError, match=r"3 exclusive CPUs. Of 5 free CPUs, .* need 3 \(2500m\)"
+        NotPlacedError, match=r"3 exclusive CPUs, and the node has 5 free CPUs, .* need 3"
     ):
         decide.admit(ledger, workload("c", "G", 3))
 

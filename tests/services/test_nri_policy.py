@@ -171,3 +171,24 @@ def test_bad_flags(tmp_path, flag, words):
     node = PolicyNode(tmp_path)
     result = closeknit("nri-policy", f"-config-file={node.config}", f"-host-root={tmp_path}", flag)
     assert (result.exit_code, words in result.stderr) == (2, True)
+
+
+async def test_classes_follow_the_container_and_the_originals_survive_a_kill(node):
+    def setting(cpu, name):
+        return (node.root / f"sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_{name}").read_text()
+
+    original = setting(1, "max_freq"), setting(1, "governor")
+    classes = [{"name": "idle", "maxFreq": "1GHz"}, {"name": "fast", "freqGovernor": "performance"}]
+    node.configure(cpuClasses=classes, sharedPoolCPUClass="idle")
+    async with node.runtime:
+        async with node.plugin():
+            await eventually(lambda: int(setting(16, "max_freq") or 0) == 1_000_000)
+            cpu = (await node.run("a", "G", 2, says={"cpu-class": "fast"})).first
+            await eventually(lambda: setting(cpu, "governor").strip() == "performance")
+            await eventually(lambda: setting(cpu, "max_freq") == original[0])
+        async with node.plugin():
+            node.configure(cpuClasses=classes[:1], sharedPoolCPUClass="idle")
+            await eventually(lambda: "fast, which is in use by default/a/a" in node.log)
+            node.configure()
+            await eventually(lambda: "back at their original settings" in node.log)
+    assert {(setting(n, "max_freq"), setting(n, "governor")) for n in range(64)} == {original}

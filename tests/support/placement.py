@@ -15,8 +15,10 @@ MIB, GIB = 1 << 20, 1 << 30
 _QOS = {"G": Qos.GUARANTEED, "B": Qos.BURSTABLE, "BE": Qos.BEST_EFFORT}
 
 
-def empty_ledger(machine, **settings):
-    return Ledger(Policy(machine, PolicySettings(**{"reserved": 750} | settings)))
+def empty_ledger(machine, hardware=None, **settings):
+    return Ledger(
+        Policy(machine, PolicySettings(**{"reserved": 750} | settings), hardware=hardware)
+    )
 
 
 def annotations(short):

@@ -20,9 +20,9 @@ from closeknit.host.root import open_root
 from closeknit.model import node_paths
 from closeknit.model.errors import InputError
 from closeknit.model.policy import PolicySettings
-from closeknit.placement.policy import Policy
 from closeknit.services.config_file import ConfigFile
 from closeknit.services.cpu_policy.service import CpuPolicy, PolicyOptions
+from closeknit.services.cpu_policy.setup import policy_on
 from closeknit.services.daemon import run_daemon
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def command(flags: Mapping[str, Any], rest: list[str]) -> None:
     options, config = _options(flags), ConfigFile(flags["config-file"])
     settings = _decode(config.content, config.name)
     root = open_root(flags["host-root"] or flags["root"] or "/")
-    policy = Policy(discover_machine(root), settings, config.name)
+    policy = policy_on(root, discover_machine(root), settings, config.name)
     log.info("closeknit %s CPU policy", __version__)
     service = CpuPolicy(root, policy, options)
 

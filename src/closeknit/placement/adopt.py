@@ -10,9 +10,12 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from closeknit.model import wording
+from closeknit.model.errors import InputError
 from closeknit.model.idset import EMPTY, CpuSet, NodeSet
 from closeknit.model.workload import NotPlacedError, Placed, Placement, Sharing, Workload
 from closeknit.placement import reasons, zones
+from closeknit.placement.cpu_classes import class_of, is_about_class, unmet_class
 from closeknit.placement.demand import Demand, demand_of
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.pinning import visible_cpus
@@ -72,9 +75,26 @@ def adopt(policy: Policy, running: Sequence[Running], remembered: Mapping[str, P
     return Adoption(ledger, moved, homeless)
 
 
-def reconfigure(ledger: Ledger, policy: Policy) -> Adoption:
-    """Containers keep the kind of CPUs that they have, whatever is now preferred."""
-    return adopt(policy, [Running(one.workload) for one in ledger.placed.values()], ledger.placed)
+def reconfigure(ledger: Ledger, policy: Policy, where: str = "cpuPolicy") -> Adoption:
+    """Containers keep the kind of CPUs that they have, whatever is now preferred.
+
+    Raise InputError if the new policy would take something from a running container.
+    """
+    for name in ledger.class_cpus:
+        if policy.classes and name not in policy.classes.settings.classes:
+            users = (
+                p.workload.title for p in ledger.placed.values() if p.placement.cpu_class == name
+            )
+            problem = f"drops the CPU class {name}, which is in use by {wording.listing(users)}"
+            raise InputError(where, problem, "Keep the class until those have gone")
+    adoption = adopt(
+        policy, [Running(one.workload) for one in ledger.placed.values()], ledger.placed
+    )
+    homeless = (ledger.placed[container_id] for container_id in adoption.homeless)
+    if losers := [one.workload.title for one in homeless if one.placement.exclusive]:
+        problem = f"leaves no room for the exclusive CPUs of {wording.listing(losers)}"
+        raise InputError(where, problem, "Make more CPUs available, or move those pods first")
+    return adoption
 
 
 def _hold_siblings(ledger: Ledger) -> None:
@@ -86,6 +106,9 @@ def _hold_siblings(ledger: Ledger) -> None:
             idle = cores & (policy.sharable | policy.isolated).bits & ~ledger.taken
             if (idle & ledger.free).bit_count() <= max(ledger.spare(policy.root), 0):
                 ledger.amend(placed.workload.id, idle=CpuSet(idle))
+            placement = ledger.placed[placed.workload.id].placement
+            unmet = (*placement.unmet, *reasons.beyond_turbo_room(ledger, placement))
+            ledger.amend(placed.workload.id, unmet=unmet)
 
 
 def _squeeze_in(ledger: Ledger, workload: Workload, demand: Demand, why: NotPlacedError) -> Ledger:
@@ -118,7 +141,7 @@ def _claim(
         exclusive=exclusive,
         mems=one.mems,
         why=(demand.because, _ADOPTED),
-        unmet=tuple(reasons.ignored_wishes(policy, workload)),
+        unmet=tuple(reasons.ignored_wishes(policy, workload, bool(exclusive))),
     )
     return placement, len(exclusive) == demand.exclusive and one.cpus != policy.machine.cpus
 
@@ -158,4 +181,12 @@ def _still_valid(ledger: Ledger, workload: Workload, placement: Placement) -> Pl
         return None
     mems = placement.mems.bits & policy.memory.everything
     mems = mems or zones.home_zone(ledger, workload, placement.exclusive.bits or pool.cpus)
-    return replace(placement, pool=pool.name, idle=EMPTY, mems=NodeSet(mems))
+    unmet = [note for note in placement.unmet if not is_about_class(note)]
+    return replace(
+        placement,
+        pool=pool.name,
+        idle=EMPTY,
+        mems=NodeSet(mems),
+        cpu_class=class_of(policy, workload) if placement.exclusive else None,
+        unmet=(*unmet, *unmet_class(policy, workload, bool(placement.exclusive))),
+    )

@@ -9,6 +9,7 @@ from closeknit.model.idset import NodeSet
 from closeknit.model.policy import SchedulingClass
 from closeknit.model.workload import NotPlacedError, Placed, Sharing, Workload
 from closeknit.placement import zones
+from closeknit.placement.cpu_classes import check_class
 from closeknit.placement.demand import Anchor, anchor_of, demand_of, hinted_cpus
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.place import is_cold, place
@@ -19,12 +20,14 @@ def admit(ledger: Ledger, workload: Workload) -> Ledger:
     """Raise NotPlacedError if it cannot be placed. A restarted container gets its CPUs again."""
     if workload.wishes.errors:
         raise NotPlacedError(workload.wishes.errors[0].rstrip("."))
+    demand = demand_of(ledger.policy, workload)
+    check_class(ledger.policy, workload, demand.exclusive > 0)
     draft = ledger.copy()
     earlier = workload.id if workload.id in draft.placed else draft.earlier_instance(workload)
     before = draft.remove(earlier) if earlier else None
     if before and workload.wishes.cold_start_seconds:
         before = None  # it starts cold again
-    return place(draft, workload, demand_of(ledger.policy, workload), before)
+    return place(draft, workload, demand, before)
 
 
 def resize(ledger: Ledger, workload: Workload) -> Ledger:

@@ -10,6 +10,7 @@ from closeknit.model.pod import MILLI, Qos
 from closeknit.model.policy import Priority
 from closeknit.model.wishes import HintKind
 from closeknit.model.workload import DeviceHint, Sharing, Workload
+from closeknit.placement.cpu_classes import class_of
 from closeknit.placement.memory_map import KINDS, ORDINARY
 from closeknit.placement.policy import Policy
 
@@ -31,6 +32,7 @@ class Demand(Struct, frozen=True, kw_only=True):
     isolated: bool = False
     full_cores: bool = False
     priority: Priority = Priority.NONE
+    cpu_class: str | None = None
     because: str
 
 
@@ -49,13 +51,16 @@ def demand_of(policy: Policy, workload: Workload) -> Demand:
     isolated = _said_or(
         wishes.isolated_cpus, settings.prefer_isolated and (count == 1 or fraction > 0)
     )
+    cpu_class = class_of(policy, workload)
+    whole_cores = policy.classes and cpu_class and policy.classes.needs_whole_cores(cpu_class)
     rest = f" and shares {fraction}m" if fraction else ""
     return Demand(
         sharing=Sharing.POOL if fraction else Sharing.NONE,
         exclusive=count,
         millicores=fraction,
         isolated=isolated or wishes.isolation_required,
-        full_cores=settings.full_cores_only,
+        full_cores=settings.full_cores_only or bool(whole_cores),
+        cpu_class=cpu_class,
         priority=wishes.priority or settings.default_priority,
         because=f"It is Guaranteed, and gets {wording.count(count, 'CPU')} of its own{rest}.",
     )

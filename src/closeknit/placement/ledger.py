@@ -4,6 +4,7 @@ A decision works on a copy and returns it, so one that fails changes nothing. Th
 decision keeps: each pool has enough free CPUs for all that is shared in it and below it.
 """
 
+from collections.abc import Mapping
 from copy import copy
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ class Ledger:
         self.policy = policy
         self.placed: dict[str, Placed] = {}
         self.taken = 0  # exclusive CPUs, and their idle siblings
+        self.class_cpus: Mapping[str, int] = {}  # of those; replaced, never changed
         self.reserved_millicores = 0
         self.guaranteed_bytes = 0
         self.zones: dict[tuple[int, int], int] = {}  # (zone, page size) -> bytes
@@ -68,6 +70,9 @@ class Ledger:
                 for around in pool.lineage:
                     self._millicores[anchor][around.index] += sign * placement.millicores
                     self._sharers[anchor][around.index] += sign
+        if name := placement.cpu_class:
+            cpus = self.class_cpus.get(name, 0) ^ (placement.exclusive | placement.idle).bits
+            self.class_cpus = {n: c for n, c in {**self.class_cpus, name: cpus}.items() if c}
         amounts = memory_amounts(self.policy, workload)
         if workload.qos is Qos.GUARANTEED:
             self.guaranteed_bytes += sign * amounts[ORDINARY]
@@ -87,6 +92,23 @@ class Ledger:
     def free(self) -> int:
         """The CPUs that are shared now, and that exclusive ones can be cut from."""
         return self.policy.sharable.bits & ~self.taken
+
+    def class_alternatives(
+        self, cpu_class: str | None, count: int, among: int, picked: int = 0
+    ) -> list[int]:
+        """The sets of CPUs that suit the class, best first. None if it has no preference."""
+        classes = self.policy.classes
+        if not (classes and classes.turbo and count):
+            return []
+        name = cpu_class or classes.settings.shared
+        return classes.turbo.alternatives(name, count, among, self.high_cpus(name, picked))
+
+    def high_cpus(self, cpu_class: str, joining: int) -> int:
+        """The CPUs that have turbo priority, once `joining` are in this class."""
+        if (classes := self.policy.classes) is None:
+            return 0
+        held = {**self.class_cpus, cpu_class: self.class_cpus.get(cpu_class, 0) | joining}
+        return classes.high_cpus(classes.members(held))
 
     def spare(self, pool: Pool, anchor: Anchor = Anchor.LOOSE, joining: int | None = None) -> int:
         """CPUs that the pool can do without, if all that is less anchored leaves it.

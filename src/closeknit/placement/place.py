@@ -29,7 +29,7 @@ def place(
     for option in options:
         picker = _picker(ledger, ranker, option, demand)
         had = before.placement.exclusive.bits if before else 0
-        if demand.exclusive and not steer(ledger.policy, picker, workload, demand, had):
+        if demand.exclusive and not steer(ledger, picker, workload, demand, had):
             unfit[option.pool] = "too few suitable CPUs"
             continue
         placement = Placement(
@@ -38,6 +38,7 @@ def place(
             millicores=demand.millicores,
             exclusive=CpuSet(picker.picked),
             idle=CpuSet(picker.idle),
+            cpu_class=demand.cpu_class,
             why=(demand.because, *reasons.why_pool(workload, option, options, unfit)),
         )
         if settled := _settle(ledger, workload, demand, placement, before):
@@ -99,7 +100,7 @@ def place_at_root(ledger: Ledger, workload: Workload, demand: Demand, *unmet: st
         millicores=demand.millicores,
         mems=NodeSet(zones.widened(ledger, workload, home)),
         why=(demand.because,),
-        unmet=(*unmet, *reasons.ignored_wishes(ledger.policy, workload)),
+        unmet=(*unmet, *reasons.ignored_wishes(ledger.policy, workload, False)),
     )
     ledger.add(Placed(workload, placement))
     return ledger

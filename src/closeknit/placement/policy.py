@@ -8,15 +8,21 @@ from closeknit.model.idset import CpuSet
 from closeknit.model.machine import CoreKind, Machine
 from closeknit.model.pod import MILLI
 from closeknit.model.policy import PolicySettings, Priority
+from closeknit.model.power import PowerHardware
 from closeknit.placement.memory_map import MemoryMap
 from closeknit.placement.pools import build_pools
+from closeknit.tuning.classes import Classes
 
 
 class Policy:
     """Raises InputError if the settings do not suit the machine. `where` names their source."""
 
     def __init__(
-        self, machine: Machine, settings: PolicySettings, where: str = "cpuPolicy"
+        self,
+        machine: Machine,
+        settings: PolicySettings,
+        where: str = "cpuPolicy",
+        hardware: PowerHardware | None = None,
     ) -> None:
         self.machine = machine
         self.settings = settings
@@ -31,6 +37,17 @@ class Policy:
         self.cores = [core.cpus.bits for core in machine.cores]
         self.memory = MemoryMap(machine)
         self.by_priority = self._by_priority()
+        self.hardware = hardware
+        self.classes = None
+        if settings.classes:
+            self.classes = Classes(
+                settings.classes,
+                machine,
+                hardware or PowerHardware(),
+                allowed=self.allowed,
+                reserved=self.reserved,
+                where=where,
+            )
 
     def _error(self, field: str, problem: str, cure: str) -> InputError:
         return InputError(f"{self._where}: {field}", problem, cure)

@@ -26,12 +26,14 @@ class Rank(NamedTuple):
     memory_limit: int
     cpu_limit: tuple[int, int]
     stays: int
+    class_room: bool
     memory_spills: bool
     memory_nodes: int
     memory_kinds: int
     priority: bool
     size: int
     far_affinity: float
+    class_order: int
     splits_core: bool
     load: tuple[int, int]
     position: int
@@ -50,12 +52,14 @@ SHORTCOMINGS = {
     "memory_limit": "less memory for it to grow into",
     "cpu_limit": "not the room to burst that it should have",
     "stays": "not where it is now",
+    "class_room": "no room for its CPU class",
     "memory_spills": "too little memory free",
     "memory_nodes": "more NUMA nodes",
     "memory_kinds": "lacks a kind of memory that it wants",
     "priority": "too few CPUs of its priority",
     "size": "larger than it needs",
     "far_affinity": "suits its affinity less",
+    "class_order": "suits its CPU class less",
     "splits_core": "too few idle cores",
     "load": "busier",
     "position": "as good, but later in the machine",
@@ -86,6 +90,10 @@ class Ranker:
         self._strict = hinted_cpus(workload) if workload.wishes.strict_hints else 0
         self._isolated = policy.isolated.bits & ~ledger.taken if demand.isolated else 0
         self._idle = policy.whole_cores(ledger.free | self._isolated) if demand.exclusive else 0
+        supply = ledger.free | self._isolated
+        self._for_class = ledger.class_alternatives(demand.cpu_class, demand.exclusive, supply)
+        turbo = policy.classes and policy.classes.turbo
+        self._needs_room = bool(turbo and demand.cpu_class and turbo.is_high(demand.cpu_class))
         self._spares: dict[Anchor, list[int]] = {}
 
     def spares(self, pool: Pool, anchor: Anchor) -> list[int]:
@@ -153,6 +161,7 @@ class Ranker:
         if isolated:
             room = supply.bit_count() * MILLI
         preferred = self._policy.by_priority.get(demand.priority, [-1])[0]
+        suits = [(cpus & supply).bit_count() >= demand.exclusive for cpus in self._for_class]
         return Rank(
             asked_isolation=no_isolation and bool(wishes.isolated_cpus),
             uproots=anchor is Anchor.FIXED and not by_devices,
@@ -165,12 +174,14 @@ class Ranker:
             memory_limit=self._memory_out_of_reach(home),
             cpu_limit=self._cpu_out_of_reach(pool),
             stays=self._staying(pool),
+            class_room=self._needs_room and not any(suits),
             memory_spills=zone != home,
             memory_nodes=zone.bit_count(),
             memory_kinds=(home & ~self._policy.memory.near(pool.cpus)).bit_count(),
             priority=(supply & preferred).bit_count() < demand.exclusive,
             size=-pool.depth,
             far_affinity=-far_pull,
+            class_order=[*suits, True].index(True),
             splits_core=(supply & self._idle).bit_count() < demand.exclusive,
             load=(-room, tenants) if demand.exclusive else (tenants, -room),
             position=pool.index,

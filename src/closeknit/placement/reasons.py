@@ -7,6 +7,7 @@ from closeknit.model.idset import CpuSet, NodeSet
 from closeknit.model.pod import MILLI, Qos
 from closeknit.model.policy import Priority
 from closeknit.model.workload import Placement, Sharing, Workload
+from closeknit.placement.cpu_classes import unmet_class
 from closeknit.placement.demand import Demand, hinted_cpus, leading_hints
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.policy import Policy
@@ -50,7 +51,8 @@ def unmet_wishes(
     policy, wishes, exclusive = ledger.policy, workload.wishes, placement.exclusive.bits
     shared = policy.pool_named[placement.pool].cpus & ledger.free & ~exclusive
     shared = shared if placement.sharing is Sharing.POOL else 0
-    yield from ignored_wishes(policy, workload)
+    yield from ignored_wishes(policy, workload, bool(exclusive))
+    yield from beyond_turbo_room(ledger, placement)
     if near := hinted_cpus(workload):
         if far := (exclusive | shared) & ~near:
             yield f"Its CPUs {CpuSet(far)} are not near {_devices(workload)}."
@@ -73,7 +75,18 @@ def unmet_wishes(
         yield f"This machine has no {wording.listing(sorted(lacking), 'or')} memory."
 
 
-def ignored_wishes(policy: Policy, workload: Workload) -> Iterator[str]:
+def beyond_turbo_room(ledger: Ledger, placement: Placement) -> Iterator[str]:
+    turbo, name = ledger.policy.classes and ledger.policy.classes.turbo, placement.cpu_class
+    if turbo and name and turbo.is_high(name):
+        cpus = (placement.exclusive | placement.idle).bits
+        for problem in turbo.overfull(ledger.high_cpus(name, cpus), touching=cpus):
+            yield f"Its CPU class {name!r} is short of room. {problem}"
+        if split := cpus & ~ledger.policy.whole_cores(cpus):
+            yield f"Its CPU class {name!r} gives no priority on the split core {CpuSet(split)}."
+
+
+def ignored_wishes(policy: Policy, workload: Workload, has_exclusive_cpus: bool) -> Iterator[str]:
+    yield from unmet_class(policy, workload, has_exclusive_cpus)
     yield from workload.wishes.ignored
     name = workload.wishes.scheduling_class
     if name is not None and name not in policy.settings.scheduling_classes:
@@ -98,7 +111,5 @@ def why_not(ledger: Ledger, workload: Workload, demand: Demand) -> str:
         )
     free, spare = ledger.free.bit_count(), max(ledger.spare(policy.root), 0)
     cores = ", and only idle cores count" if demand.full_cores else ""
-    return (
-        f"it needs {asked}. Of {wording.count(free, 'free CPU')}, containers that share need "
-        f"{free - spare} ({free * MILLI - ledger.room(policy.root)}m){cores}"
-    )
+    kept = f", of which those who share them need {free - spare}" if free > spare else ""
+    return f"it needs {asked}, and the node has {wording.count(free, 'free CPU')}{kept}{cores}"

@@ -1,21 +1,27 @@
-"""Narrows the pick of CPUs by each wish in turn: devices, the CPUs it has, its priority."""
+"""Narrows the pick of CPUs wish by wish: devices, the CPUs it has, its class, its priority."""
 
 from closeknit.model.wishes import HintKind
 from closeknit.model.workload import Workload
 from closeknit.placement.demand import Demand, hinted_cpus, leading_hints
+from closeknit.placement.ledger import Ledger
 from closeknit.placement.picking import Picker
-from closeknit.placement.policy import Policy
 
 _ANY = -1
 
 
-def steer(policy: Policy, picker: Picker, workload: Workload, demand: Demand, had: int) -> bool:
+def steer(ledger: Ledger, picker: Picker, workload: Workload, demand: Demand, had: int) -> bool:
     """Make the picker take the exclusive CPUs, and say whether it found them all."""
-    near = hinted_cpus(workload)
+    policy, near = ledger.policy, hinted_cpus(workload)
 
     def take(count: int, among: int) -> int:
         """What a wish cannot hold in full, it still gives all that it has."""
         count = picker.take(count, among & had) if had else count
+        for cpus in ledger.class_alternatives(
+            demand.cpu_class, count, picker.left & among, picker.picked
+        ):
+            if picker.capacity(cpus) >= count:
+                among &= cpus
+                break
         for cpus in policy.by_priority.get(demand.priority, ()):
             if picker.capacity(among & cpus) >= count:
                 count = picker.take(count, among & cpus)

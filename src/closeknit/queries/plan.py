@@ -15,6 +15,7 @@ from closeknit.host.root import Root, open_root
 from closeknit.model import node_paths
 from closeknit.model.pod import CPU, MEMORY, Container, Pod, huge_pages_name
 from closeknit.model.runtime import RuntimeContainer, RuntimePod
+from closeknit.model.wishes import Wishes
 from closeknit.model.workload import Placed, Resources, Workload
 from closeknit.placement.adopt import Running, adopt
 from closeknit.placement.cgroups import cgroup_for
@@ -22,6 +23,7 @@ from closeknit.placement.ledger import Ledger
 from closeknit.placement.planning import PodPlan, plan_pods
 from closeknit.placement.policy import Policy
 from closeknit.queries.pod_files import limit_pods, require_pods
+from closeknit.services.cpu_policy.setup import policy_on
 from closeknit.services.cpu_policy.workloads import workload_of
 
 
@@ -53,14 +55,21 @@ def make_plan(
     limit_pods(len(pods))
     settings, warnings = decode_policy(config, where)
     notes += warnings
-    policy = Policy(discover_machine(root), settings, where)
+    policy = policy_on(root, discover_machine(root), settings, where)
+    notes += policy.classes.warnings if policy.classes else ()
     residents = _residents(root, state_folder)
-    adoption = adopt(policy, [Running(one.workload) for one in residents.values()], residents)
+    adoption = adopt(policy, [_as_running(one) for one in residents.values()], residents)
     for container_id in (*adoption.moved, *adoption.homeless):
         title = residents[container_id].workload.title
         notes.append(f"Under this configuration {title} cannot keep the CPUs that it has.")
     pods = [replace(pod, uid=f"planned-{number}") for number, pod in enumerate(pods)]
     return Plan(*plan_pods(adoption.ledger, pods, partial(_workloads, policy)))
+
+
+def _as_running(resident: Placed) -> Running:
+    """The state holds no annotations, so its class stands for the one that it asked for."""
+    wishes = Wishes(cpu_class=resident.placement.cpu_class or "")
+    return Running(replace(resident.workload, wishes=wishes))
 
 
 def _residents(root: Root, state_folder: str | None) -> dict[str, Placed]:

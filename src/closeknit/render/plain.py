@@ -4,7 +4,7 @@ Styles are ANSI codes; `cli.common.show` drops them where they are not wanted.
 """
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from closeknit.model import wording
 
@@ -21,6 +21,12 @@ def table(head: Sequence[str], rows: Sequence[Sequence[str]], indent: str = "  "
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     first, *rest = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     return [indent + line for line in (styled(first, BOLD), *rest)]
+
+
+def sparse_table(rows: Sequence[Mapping[str, str]]) -> list[str]:
+    """Leave out the columns that are empty throughout."""
+    head = [name for name in rows[0] if any(row[name] for row in rows)]
+    return table(head, [[row[name] for name in head] for row in rows])
 
 
 def paragraph(text: str, lead: str = "  ") -> list[str]:

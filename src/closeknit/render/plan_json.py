@@ -2,10 +2,14 @@
 
 from closeknit.placement.planning import ContainerPlan, PodPlan
 from closeknit.queries.plan import Plan
+from closeknit.render.class_settings import class_documents
 
 
 def plan_document(plan: Plan) -> dict[str, object]:
-    return {"pods": [pod_document(pod) for pod in plan.pods]}
+    return {
+        "pods": [pod_document(pod) for pod in plan.pods],
+        "cpu_settings": class_documents(plan.ledger),
+    }
 
 
 def pod_document(pod: PodPlan) -> dict[str, object]:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from closeknit.model import wording
 from closeknit.placement.planning import ContainerPlan, PodPlan
 from closeknit.queries.plan import Plan
+from closeknit.render.class_settings import class_table
 from closeknit.render.cpu_map import cpu_map
-from closeknit.render.plain import BOLD, GREEN, RED, paragraph, styled, table
+from closeknit.render.plain import BOLD, GREEN, RED, paragraph, sparse_table, styled
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
@@ -19,6 +20,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         yield from (*pod_lines(pod), "")
     yield styled(f"{wording.count(len(policy.machine.cpus), 'CPU')}, by core:", BOLD)
     yield from cpu_map(plan.ledger)
+    yield from class_table(plan.ledger)
 
 
 def pod_lines(pod: PodPlan) -> Iterator[str]:
@@ -27,16 +29,19 @@ def pod_lines(pod: PodPlan) -> Iterator[str]:
     if pod.error:
         yield from paragraph(pod.error, "  Why: ")
         return
-    columns = {
-        "CONTAINER": [one.name for one in pod.containers],
-        "POOL": [one.pool for one in pod.containers],
-        "CPUS": [_cpus(one) for one in pod.containers],
-        "MEMORY": [str(one.mems) for one in pod.containers],
-        "CLASS": [one.cpu_class or "" for one in pod.containers],
-        "GPUS": [",".join(one.gpus) for one in pod.containers],
-    }
-    columns = {head: cells for head, cells in columns.items() if any(cells)}
-    yield from table(list(columns), list(zip(*columns.values(), strict=True)))
+    yield from sparse_table(
+        [
+            {
+                "CONTAINER": one.name,
+                "POOL": one.pool,
+                "CPUS": _cpus(one),
+                "MEMORY": str(one.mems),
+                "CLASS": one.cpu_class or "",
+                "GPUS": ",".join(one.gpus),
+            }
+            for one in pod.containers
+        ]
+    )
     for one in pod.containers:
         whose = f"{one.name}: " if len(pod.containers) > 1 else ""
         yield from paragraph(whose + " ".join(w for w in one.why if w not in one.unmet), "  Why: ")

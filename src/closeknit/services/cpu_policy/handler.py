@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from closeknit.host.discovery.device_hints import HintReader
-from closeknit.model import wording
 from closeknit.model.nri_handler import Updates
 from closeknit.model.runtime import (
     Adjustment,
@@ -20,6 +19,7 @@ from closeknit.model.runtime import (
 from closeknit.model.workload import NotPlacedError, Workload
 from closeknit.placement import decide
 from closeknit.placement.adopt import Adoption, Running, adopt
+from closeknit.placement.cpu_classes import is_about_class
 from closeknit.placement.pinning import exported
 from closeknit.placement.place import is_cold
 from closeknit.services.cpu_policy import rivals, workloads
@@ -62,14 +62,8 @@ class PolicyHandler:
         for container in containers:
             if container.started:
                 self._time_cold_start(container.id)
-        updates = books.courier.collect()
-        log.info(
-            "Synchronized %s, and updated %d.",
-            wording.count(len(running), "container"),
-            len(updates),
-        )
         report_adoption(adoption)
-        return updates
+        return books.courier.collect()
 
     async def create(self, container: RuntimeContainer) -> tuple[Adjustment, Updates]:
         books = self._books
@@ -165,5 +159,8 @@ def report_adoption(adoption: Adoption) -> None:
         log.warning(
             "%s could not keep its exclusive CPUs, and now has %s.", one.workload.title, cpus
         )
+    for one in placed.values():
+        for note in filter(is_about_class, one.placement.unmet):
+            log.warning("%s: %s", one.workload.title, note)
     for container_id, cause in adoption.homeless.items():
         log.warning("%s has to share all CPUs: %s.", placed[container_id].workload.title, cause)

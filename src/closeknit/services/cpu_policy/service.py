@@ -9,7 +9,6 @@ from msgspec import Struct
 from closeknit.host.discovery.device_hints import HintReader
 from closeknit.host.root import Root
 from closeknit.model import wording
-from closeknit.model.errors import InputError
 from closeknit.model.policy import PolicySettings
 from closeknit.nri.plugin import NriPlugin
 from closeknit.placement.adopt import reconfigure
@@ -18,6 +17,8 @@ from closeknit.services.cpu_policy import rivals
 from closeknit.services.cpu_policy.books import Books
 from closeknit.services.cpu_policy.handler import PolicyHandler, report_adoption
 from closeknit.services.cpu_policy.pod_devices import PodDevices
+from closeknit.services.cpu_policy.setup import policy_on
+from closeknit.services.cpu_policy.tuner import Tuner
 from closeknit.services.daemon import Service
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ class PolicyOptions(Struct, frozen=True, kw_only=True):
 class CpuPolicy:
     def __init__(self, root: Root, policy: Policy, options: PolicyOptions) -> None:
         self.books = Books(policy, options.state_folder)
+        self.tuner = Tuner(self.books, root, options.state_folder)
+        self._root = root
         self._pod_devices = PodDevices(options.pod_resources_socket)
         handler = PolicyHandler(self.books, HintReader(root, policy.machine), self._pod_devices)
         self.plugin = NriPlugin(
@@ -48,6 +51,7 @@ class CpuPolicy:
             "The sender of updates": partial(self.books.courier.run, self.plugin.push),
             "The journal": self._keep_journal,
             "The writer of resources.sh": self.books.files.run,
+            "The writer of CPU classes": self.tuner.run,
             "The PodResources client": self._pod_devices.run,
         }
 
@@ -62,19 +66,16 @@ class CpuPolicy:
         old = self.books.ledger
         if settings == old.policy.settings:
             return
-        adoption = reconfigure(old, Policy(old.policy.machine, settings, where))
-        if losers := [
-            old.placed[id_] for id_ in adoption.homeless if old.placed[id_].placement.exclusive
-        ]:
-            names = wording.listing(placed.workload.title for placed in losers)
-            problem = f"leaves no room for the exclusive CPUs of {names}"
-            raise InputError(where, problem, "Make more CPUs available, or move those pods first")
+        policy = policy_on(self._root, old.policy.machine, settings, where, old.policy.hardware)
+        adoption = reconfigure(old, policy, where)
         self.books.commit(adoption.ledger)
         _describe(adoption.ledger.policy)
         report_adoption(adoption)
 
 
 def _describe(policy: Policy) -> None:
+    for warning in policy.classes.warnings if policy.classes else ():
+        log.warning("%s", warning)
     log.info(
         "CPUs: reserved %s, isolated %s, for all others %s; %s.",
         policy.reserved,

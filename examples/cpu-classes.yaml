@@ -1,0 +1,12 @@
+#   closeknit plan examples/pipeline.yaml --config examples/cpu-classes.yaml --root sample:server
+apiVersion: config.nri/v1alpha1
+kind: TopologyAwarePolicy
+metadata:
+  name: default
+spec:
+  reservedResources: {cpu: "cpuset:0,32"}
+  sharedPoolCPUClass: calm
+  defaultExclusiveCPUClass: fast
+  cpuClasses:
+    - {name: calm, minFreq: min, maxFreq: base, pctPriority: low}
+    - {name: fast, minFreq: base, maxFreq: turbo, disabledCstates: [C6], pctPriority: high}

@@ -1,0 +1,91 @@
+"""Keeps the hardware's settings equal to what the classes want, well away from any reply."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from closeknit.host.power.discovery import read_power
+from closeknit.host.power.writer import PowerWriter, has_originals
+from closeknit.host.root import Root
+from closeknit.model.idset import CpuSet
+from closeknit.model.power import Discrepancy, PowerHardware, WantedPower
+from closeknit.services.cpu_policy.books import Books
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_SECONDS = 0.1
+_VERIFY_SECONDS = 60.0  # other programs, such as tuned, write the same files
+_SETTLE_SECONDS = 0.01  # so that the reply is on its way first
+
+
+class Tuner:
+    def __init__(self, books: Books, root: Root, state_folder: Path) -> None:
+        self._books, self._root, self._state_folder = books, root, state_folder
+        self._wake = asyncio.Event()
+        self._seen: object = None
+        self.discrepancies: Sequence[Discrepancy] = ()
+        self.failed_passes = 0
+        books.listeners.append(self._notice)
+
+    def _notice(self) -> None:
+        """Before Synchronize nothing is written: running containers would lose their class."""
+        ledger = self._books.ledger
+        now = ledger.policy.classes, ledger.class_cpus
+        if self._books.remembered is None and now != self._seen:
+            self._seen = now
+            self._wake.set()
+
+    async def run(self) -> None:
+        writer, pause = None, _VERIFY_SECONDS
+        self._seen = None
+        self._notice()
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause if writer else None):
+                    await self._wake.wait()
+                await asyncio.sleep(_SETTLE_SECONDS)
+            changed, ledger = self._wake.is_set(), self._books.ledger
+            self._wake.clear()
+            classes = ledger.policy.classes
+            if writer is None and (classes or has_originals(self._state_folder)):
+                writer = await asyncio.to_thread(self._open, ledger.policy.hardware)
+            if writer is None:
+                continue
+            wanted = (
+                classes.wanted(classes.members(ledger.class_cpus)) if classes else WantedPower()
+            )
+            verify = not changed and pause >= _VERIFY_SECONDS
+            self.discrepancies = await asyncio.to_thread(writer.apply, wanted, verify)
+            if not self.discrepancies:
+                pause = _VERIFY_SECONDS
+            else:
+                first = changed or (verify and not self.failed_passes)
+                pause = _FIRST_RETRY_SECONDS if first else min(2 * pause, _VERIFY_SECONDS)
+                self.failed_passes += 1
+            self._report(is_on=classes is not None)
+
+    def _open(self, hardware: PowerHardware | None) -> PowerWriter:
+        hardware = hardware or read_power(self._root, self._books.ledger.policy.machine)
+        return PowerWriter(self._root, hardware, self._state_folder)
+
+    def _report(self, is_on: bool) -> None:
+        once = {"topic": "cpu classes"}
+        if self.discrepancies:
+            log.warning("%s Still trying.", " ".join(describe(self.discrepancies)), extra=once)
+        else:
+            state = "as their classes want" if is_on else "back at their original settings"
+            log.info("The CPUs are %s.", state, extra=once)
+
+
+def describe(discrepancies: Sequence[Discrepancy]) -> list[str]:
+    alike: dict[tuple[str, str, str | None, str | None], CpuSet] = defaultdict(CpuSet)
+    for one in discrepancies:
+        alike[one.setting, one.wanted, one.actual, one.error] |= one.cpus
+    return [
+        f"{setting} of the CPUs {cpus} should be {wanted}, but is {actual or 'unreadable'}"
+        + (f" ({error})." if error else ".")
+        for (setting, wanted, actual, error), cpus in alike.items()
+    ]
