@@ -47,17 +47,18 @@ def test_what_go_refuses(word):
         ("-allow-ids=0x56A0", "lower-case"),
         ("-deny-ids=0x56a0,", "'' is not a PCI device ID"),
         ("-allow-ids=0x56a0 -deny-ids=0xe20b", "cannot be combined"),
-        ("-resource-manager", "-resource-manager: is not supported"),
-        ("-health-management", "is not supported"),
-        ("-wsl", "is not supported"),
-        ("-xpumd-endpoint=/x", "is not supported"),
-        ("-gpu-temp-limit=90", "is not supported"),
+        ("-resource-manager", "Set -shared-dev-num above 1"),
+        ("-resource-manager -shared-dev-num=2 -node-name=", "needs the node's name"),
+        ("-wsl -enable-monitoring", "-wsl: cannot be combined with -enable-monitoring"),
+        ("-health-management -xpumd-endpoint=/x", "cannot be combined"),
+        ("-xpumd-endpoint=/x -gpu-temp-limit=90", "cannot be combined"),
+        ("-config=x -shared-dev-num=2", "cannot be combined with -config"),
         ("-root=sample:laptop", "-device-plugin-dir"),
     ],
 )
 def test_bad_flags_name_the_cure(line, words, tmp_path):
     (tmp_path / "sys").mkdir()
-    result = closeknit("gpu-plugin", f"-root={tmp_path}", *line.split())
+    result = closeknit("gpu-plugin", f"-root={tmp_path}", *line.split(), env={"NODE_NAME": None})
     assert result.exit_code == 2
     assert words in result.stderr
 

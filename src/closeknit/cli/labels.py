@@ -1,15 +1,13 @@
 """`closeknit labels`"""
 
-import os
-import re
 from functools import partial
 from pathlib import Path
 
 import click
 
 from closeknit.cli.common import Command, note, output_option, root_option
+from closeknit.cli.label_variables import label_settings
 from closeknit.formats import feature_file as feature_file_format
-from closeknit.gpu.labels import LabelSettings
 from closeknit.host.root import Root, open_root
 from closeknit.model import node_paths
 from closeknit.queries.labels import read_labels
@@ -42,33 +40,16 @@ def command(root: str, output: str, feature_file: Path | None) -> None:
     from closeknit.services.labeler import keep_feature_file
     from closeknit.services.logs import start_logging
 
-    labeler = partial(keep_feature_file, open_root(root), _settings(), feature_file)
+    labeler = partial(keep_feature_file, open_root(root), label_settings(), feature_file)
     start_logging()
     run_daemon({"The labeler": labeler})
 
 
 def print_labels(root: Root, output: str = "text") -> None:
-    labels = read_labels(root, _settings())
+    labels = read_labels(root, label_settings())
     for caveat in labels.caveats:
         note(caveat)
     if output == "json":
         click.echo(to_json({"labels": labels.values}))
     else:
         click.echo(feature_file_format.encode(labels.values), nl=False)
-
-
-def _settings() -> LabelSettings:
-    return LabelSettings(
-        memory_override=_variable("GPU_MEMORY_OVERRIDE"),
-        memory_reserved=_variable("GPU_MEMORY_RESERVED"),
-        pci_grouping_level=_variable("GPU_PCI_GROUPING_LEVEL"),
-    )
-
-
-def _variable(name: str) -> int:
-    """A bad value counts as 0, as it does for Intel's labeler, but not silently."""
-    text = os.environ.get(name) or "0"
-    if re.fullmatch(r"[0-9]{1,20}", text) and int(text) < 1 << 64:
-        return int(text)
-    note(f"{name}={text[:40]!r} counts as 0. Give a plain decimal number, with no unit.")
-    return 0

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from closeknit.formats import versioned
 
+NAME = "gpu-cards.json"
 FORMAT = 1
 
 

@@ -5,6 +5,7 @@ import msgspec
 from closeknit.model.devices import Device
 
 VERSION = "0.5.0"  # the oldest with hostPath; every runtime that knows CDI reads it
+VERSION_WITH_GROUPS = "0.7.0"  # older runtimes reject it
 SUFFIX = ".yaml"
 
 
@@ -24,8 +25,10 @@ def encode(device: Device) -> bytes:
             {"hostPath": mount, "containerPath": mount, "type": "none", "options": ["bind", "ro"]}
             for mount in device.mounts
         ]
+    if device.groups:
+        edits["additionalGids"] = device.groups
     spec = {
-        "cdiVersion": VERSION,
+        "cdiVersion": VERSION_WITH_GROUPS if device.groups else VERSION,
         "kind": device.cdi_kind,
         "devices": [{"name": device.name, "containerEdits": edits}],
     }

@@ -9,7 +9,7 @@ from closeknit.gpu.settings import Policy
 from closeknit.model.devices import Choice, Resource
 
 
-def prefer(policy: Policy, resource: Resource, choice: Choice) -> list[str]:
+def prefer(policy: Policy, resource: Resource, choice: Choice, distinct: bool = False) -> list[str]:
     """Return the must-include IDs and the best of the rest; fewer than asked if few are free."""
     must = dict.fromkeys(choice.must_include)
     # Thousands of IDs may be free, but few are busy, so it is those that are counted.
@@ -20,7 +20,9 @@ def prefer(policy: Policy, resource: Resource, choice: Choice) -> list[str]:
         free = Counter({gpu: free[gpu] for gpu in _as_first_named(resource, choice, set(free))})
     picker = _Picker(policy, resource, free, held=_count_by_gpu(resource, must))
     wanted = min(choice.size - len(must), free.total())
-    taken = picker.pack(wanted) if policy is Policy.PACKED else picker.spread(wanted)
+    taken = (
+        picker.pack(wanted) if policy is Policy.PACKED and not distinct else picker.spread(wanted)
+    )
     chosen = list(must)
     for gpu, shares in taken.items():
         chosen += islice(filterfalse(busy.__contains__, resource.devices[gpu].ids), shares)
@@ -55,9 +57,9 @@ class _Picker:
 
     def spread(self, wanted: int) -> Counter[int]:
         """Deal one share at a time, so that no GPU comes twice while another has not come once."""
-        balanced = self._policy is Policy.BALANCED
+        sign = {Policy.BALANCED: -1, Policy.NONE: 0, Policy.PACKED: 1}[self._policy]
         while wanted > 0:
-            ranks = self._ranks(lambda gpu: (self._held[gpu], -self._free[gpu] if balanced else 0))
+            ranks = self._ranks(lambda gpu: (self._held[gpu], sign * self._free[gpu]))
             for gpu in self._closest(ranks[0], wanted):
                 wanted -= self._take(gpu, 1)
         return self._taken

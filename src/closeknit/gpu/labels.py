@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from closeknit.gpu import label_syntax
+from closeknit.gpu.fractions.portions import MEMORY, MILLICORES, MILLICORES_PER_GPU, TILES
 from closeknit.gpu.settings import NAMESPACE
 from closeknit.model import wording
 from closeknit.model.gpu import INTEL, Gpu, GpuKind
@@ -14,7 +16,6 @@ from closeknit.model.gpu import INTEL, Gpu, GpuKind
 Key = TypeVar("Key", int, str)
 
 _PRESENT = "intel.feature.node.kubernetes.io/gpu"
-_MILLICORES_PER_GPU = 1000
 _VGA, _DISPLAY = 0x0300, 0x0380
 _PRODUCTS = {
     (_DISPLAY, 0x0BDA): "Max_1100",
@@ -48,6 +49,7 @@ class LabelSettings(Struct, frozen=True):
 class Labels(Struct, frozen=True):
     values: dict[str, str]
     caveats: tuple[str, ...]
+    resources: dict[str, int] = field(default_factory=dict)  # what pods can ask the node for
 
 
 def build_labels(gpus: Sequence[Gpu], settings: LabelSettings) -> Labels:
@@ -60,7 +62,7 @@ def build_labels(gpus: Sequence[Gpu], settings: LabelSettings) -> Labels:
     memory = {card.card: _memory(card, settings) for card in cards}
     if cards:
         found |= _lists(cards, settings.pci_grouping_level) | _platforms(cards)
-        found["millicores"] = str(_MILLICORES_PER_GPU * len(cards))
+        found["millicores"] = str(MILLICORES_PER_GPU * len(cards))
     if known := [amount for amount in memory.values() if amount is not None]:
         found["memory.max"] = str(sum(known))
 
@@ -76,6 +78,23 @@ def build_labels(gpus: Sequence[Gpu], settings: LabelSettings) -> Labels:
             "Allow closeknit to open the render node, or set GPU_MEMORY_OVERRIDE."
         )
     return Labels(dict(sorted(values.items())), tuple(caveats))
+
+
+def bookable_memory(cards: Sequence[Gpu], settings: LabelSettings) -> tuple[Gpu, ...]:
+    return tuple(replace(card, memory_bytes=_memory(card, settings)) for card in cards)
+
+
+def with_bookable_totals(labels: Labels, offered: Sequence[Gpu]) -> Labels:
+    """These three become the node's resources, so they must not count a GPU that is held back."""
+    totals = {
+        MILLICORES: MILLICORES_PER_GPU * len(offered),
+        MEMORY: sum(card.memory_bytes or 0 for card in offered),
+        TILES: sum(card.tiles for card in offered),
+    }
+    resources = {name: total for name, total in totals.items() if total}
+    values = {name: value for name, value in labels.values.items() if name not in totals}
+    values |= {name: str(total) for name, total in resources.items()}
+    return Labels(dict(sorted(values.items())), labels.caveats, resources)
 
 
 def _memory(card: Gpu, settings: LabelSettings) -> int | None:

@@ -1,12 +1,13 @@
 """Turns the GPUs that passed into resources, and a grant into a container's environment."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from closeknit.gpu.settings import CDI_KIND, ByPath, GpuSettings, Monitoring
-from closeknit.gpu.verdicts import Verdict, resource_name
+from closeknit.gpu.pools import driver_of, pool_of
+from closeknit.gpu.settings import CDI_KIND, NAMESPACE, ByPath, GpuSettings, Monitoring
+from closeknit.gpu.verdicts import Verdict
 from closeknit.model.devices import Device, Grant, Resource
 from closeknit.model.gpu import Gpu
 from closeknit.model.idset import NodeSet
@@ -16,33 +17,43 @@ _NODE_VARIABLES = {"CLOSEKNIT_RENDER_NODES": "/renderD", "CLOSEKNIT_CARD_NODES":
 
 
 def build_resources(
-    verdicts: Sequence[Verdict], settings: GpuSettings, by_path_folder: str | None
+    verdicts: Sequence[Verdict],
+    settings: GpuSettings,
+    by_path_folder: str | None,
+    *,
+    unhealthy: Collection[str] = (),
+    groups: Mapping[str, tuple[int, ...]] | None = None,
 ) -> tuple[Resource, ...]:
-    """`by_path_folder` is None until udev has made it."""
+    """`by_path_folder` is None until udev has made it. The others go by PCI address."""
     devices: dict[str, list[Device]] = defaultdict(list)
     monitored: dict[str, list[Gpu]] = defaultdict(list)
     for verdict in sorted(verdicts, key=lambda verdict: verdict.gpu.card_number or 0):
-        name = resource_name(verdict.gpu)
+        gpu, name = verdict.gpu, driver_of(verdict.gpu)
         if verdict.offered:
-            devices[name].append(_device(verdict.gpu, settings, by_path_folder))
+            pool = pool_of(gpu, settings)
+            device = replace(
+                _device(gpu, pool.shares, settings, by_path_folder),
+                healthy=gpu.key not in unhealthy,
+                groups=(groups or {}).get(gpu.key, ()),
+            )
+            devices[pool.name.removeprefix(f"{NAMESPACE}/")].append(device)
         if verdict.monitored and settings.monitoring:
             split = settings.monitoring is Monitoring.SPLIT
-            monitored[f"{name}_monitoring" if split else "monitoring"].append(verdict.gpu)
+            monitored[f"{name}_monitoring" if split else "monitoring"].append(gpu)
     for name, gpus in monitored.items():
         nodes = (settings.path_prefix + node for gpu in gpus for node in gpu.nodes + gpu.mei_nodes)
         devices[name] = [Device(name=_MONITORING_ID, ids=(_MONITORING_ID,), nodes=tuple(nodes))]
     return tuple(Resource(name, tuple(devices[name])) for name in sorted(devices))
 
 
-def _device(gpu: Gpu, settings: GpuSettings, by_path_folder: str | None) -> Device:
+def _device(gpu: Gpu, shares: int, settings: GpuSettings, by_path_folder: str | None) -> Device:
     mounts = {
         ByPath.SINGLE: gpu.by_path_links,
         ByPath.ALL: (by_path_folder,) if by_path_folder else (),
-        ByPath.NONE: (),
-    }[settings.by_path]
+    }.get(settings.by_path, ())
     return Device(
         name=gpu.card or gpu.key,
-        ids=tuple([f"{gpu.card}-{share}" for share in range(settings.shares)]),
+        ids=tuple([f"{gpu.card}-{share}" for share in range(shares)]),
         nodes=tuple(settings.path_prefix + node for node in gpu.nodes),
         mounts=tuple(settings.path_prefix + mount for mount in mounts),
         numa=NodeSet.of(() if gpu.numa_node is None else [gpu.numa_node]),

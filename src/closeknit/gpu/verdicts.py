@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from closeknit.gpu.settings import NAMESPACE, GpuSettings
+from closeknit.gpu.pools import pool_of
+from closeknit.gpu.settings import GpuSettings
 from closeknit.model import gpu_catalog, wording
 from closeknit.model.gpu import INTEL, Gpu, SriovRole
 
@@ -15,10 +16,6 @@ class Verdict(Struct, frozen=True):
     offered: bool = False
     monitored: bool = False
     needs_attention: bool = False  # the operator did not ask for this
-
-
-def resource_name(gpu: Gpu) -> str:
-    return gpu.driver or "i915"
 
 
 def title(gpu: Gpu) -> str:
@@ -47,10 +44,11 @@ def _judge(gpu: Gpu, gpus: Sequence[Gpu], settings: GpuSettings) -> Verdict:
         cure = "Bind one VF to the GPU's driver, or set sriov_numvfs to 0"
         sentence = f"{split}, and no VF is usable on this node. {cure}."
         return Verdict(gpu, sentence, monitored=True, needs_attention=True)
+    pool = pool_of(gpu, settings)
     where = "no NUMA node" if gpu.numa_node is None else f"NUMA node {gpu.numa_node}"
     sentence = (
-        f"{title(gpu)} is offered as {NAMESPACE}/{resource_name(gpu)}: "
-        f"{wording.count(settings.shares, 'share')}, {where}, {wording.listing(gpu.nodes)}."
+        f"{title(gpu)} is offered as {pool.name}: "
+        f"{wording.count(pool.shares, 'share')}, {where}, {wording.listing(gpu.nodes)}."
     )
     return Verdict(gpu, sentence, offered=True, monitored=True)
 

@@ -63,8 +63,13 @@ class FolderWatch:
         self._woken.clear()
         self._arm()
 
+    def nudge(self) -> None:
+        """Count something else as a change."""
+        self._woken.set()
+
     async def _poll(self) -> None:
-        await asyncio.sleep(POLL_SECONDS)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._woken.wait(), POLL_SECONDS)
         if self._look() != self._seen:
             self._woken.set()
 

@@ -1,11 +1,12 @@
 """What a device plugin offers and grants, for any kind of device."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from closeknit.model.errors import CloseknitError
 from closeknit.model.idset import EMPTY, NodeSet
 
 
@@ -19,13 +20,14 @@ class Device(Struct, frozen=True, kw_only=True):
     numa: NodeSet = EMPTY
     pci_path: tuple[str, ...] = ()
     healthy: bool = True
+    groups: tuple[int, ...] = ()  # that a container needs to open its nodes; given through CDI
     cdi_kind: str | None = None  # such as vendor.com/class; None for a device with no CDI spec
 
 
 class Resource(Struct, frozen=True, dict=True):
     """All the devices behind one resource name."""
 
-    name: str  # without the namespace
+    name: str  # under the plugin's namespace, unless it has one of its own
     devices: tuple[Device, ...]
 
     @cached_property
@@ -45,6 +47,9 @@ class Grant(Struct, frozen=True):
     mounts: tuple[str, ...]
     cdi_names: tuple[str, ...]
     env: dict[str, str]
+    folders: dict[str, str] = field(
+        default_factory=dict
+    )  # read-only too: path in the container -> path on the host
 
     @staticmethod
     def of(devices: Iterable[Device]) -> "Grant":
@@ -66,5 +71,9 @@ class Choice(Struct, frozen=True):
     size: int
 
 
-Prefer: TypeAlias = Callable[[Resource, Choice], Sequence[str]]
-AfterAllocate: TypeAlias = Callable[[Resource, Grant], Grant]
+class NotGrantedError(CloseknitError):
+    """Raised after Allocate, it fails the pod for good, with this text in its status."""
+
+
+Prefer: TypeAlias = Callable[[Resource, Choice], Awaitable[Sequence[str]]]
+AfterAllocate: TypeAlias = Callable[[Resource, Sequence[str], Grant], Awaitable[Grant]]  # with IDs

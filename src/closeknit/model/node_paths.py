@@ -9,6 +9,8 @@ POD_LOG_DIR = "/var/log/pods"
 DEVICE_PLUGIN_DIR = "/var/lib/kubelet/device-plugins"  # does not follow the kubelet's --root-dir
 NRI_SOCKET = "/var/run/nri/nri.sock"
 POLICY_STATE_DIR = "/var/lib/nri-resource-policy"
+AGENT_STATE_DIR = "/var/lib/closeknit"
+LEVEL_ZERO_SOCKET = "/var/lib/levelzero/server.sock"
 CDI_DIR = "/var/run/cdi"
 FEATURE_FILE = "/etc/kubernetes/node-feature-discovery/features.d/intel-gpu-resources.txt"
 

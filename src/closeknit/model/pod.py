@@ -1,6 +1,6 @@
 """A pod as the kubelet sees it, after the API server's defaulting."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 from typing import TypeAlias
 
@@ -27,12 +27,23 @@ class Qos(StrEnum):
     BEST_EFFORT = "BestEffort"
 
 
+class ForeignValue(Struct, frozen=True):
+    """A key of another object in the pod's namespace."""
+
+    kind: str  # ConfigMap or Secret
+    name: str
+    key: str
+
+
 class Container(Struct, frozen=True, kw_only=True):
     name: str
     role: Role = Role.APP
     requests: Amounts = field(default_factory=dict)
     limits: Amounts = field(default_factory=dict)
     allocated: Amounts | None = None  # from the status of a pod that already runs
+    # Where ZE_FLAT_DEVICE_HIERARCHY may come from, the strongest first: its value, or a place that
+    # may hold it. Nothing else of the environment is kept.
+    tile_hierarchy: tuple[str | ForeignValue, ...] = ()
 
     @property
     def in_force(self) -> Amounts:
@@ -49,6 +60,7 @@ class Pod(Struct, frozen=True, kw_only=True):
     pod_limits: Amounts = field(default_factory=dict)
     labels: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
+    phase: str = "Pending"
 
     @property
     def has_pod_level_resources(self) -> bool:
@@ -74,14 +86,18 @@ class Pod(Struct, frozen=True, kw_only=True):
         )
 
     def total(self, amount_of: Callable[[Container], int]) -> int:
-        """The most that is needed at once: by all that run, or by one init container's turn."""
-        running = peak = 0
-        for container in self.containers:
-            if container.role is Role.INIT:
-                peak = max(peak, running + amount_of(container))
-            else:
-                running += amount_of(container)
-        return max(running, peak)
+        return peak((container.role, amount_of(container)) for container in self.containers)
+
+
+def peak(amounts: Iterable[tuple[Role, int]]) -> int:
+    """The most that a pod needs at once: by all that run, or in one init container's turn."""
+    running = most = 0
+    for role, amount in amounts:
+        if role is Role.INIT:
+            most = max(most, running + amount)
+        else:
+            running += amount
+    return max(running, most)
 
 
 def is_memory(resource: str) -> bool:

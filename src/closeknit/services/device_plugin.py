@@ -20,6 +20,7 @@ class DeviceKind(Struct, frozen=True, kw_only=True):
     namespace: str
     scan: Callable[[], Iterable[Resource]]  # everything that is there now
     rescan_on: Sequence[Path] = ()  # folders whose changes call for a scan
+    rescan: asyncio.Event | None = None  # set it to call for one too
     cdi: CdiFolder | None = None
     prefer: Prefer | None = None
     after_allocate: AfterAllocate | None = None
@@ -32,11 +33,19 @@ async def serve_devices(kind: DeviceKind, kubelet_folder: Path) -> None:
             hooks = Hooks(kind.prefer, kind.after_allocate)
             plugins = DevicePlugins(tasks, kubelet_folder, kind.namespace, hooks)
             tasks.create_task(_follow_kubelet(kubelet, plugins))
+            if kind.rescan:
+                tasks.create_task(_forward(kind.rescan, devices))
             while True:
                 resources = kind.scan()
                 # Specs come first: once we register, the kubelet may replay old replies.
                 await plugins.publish(kind.cdi.sync(resources) if kind.cdi else resources)
                 await devices.changed(within=RESCAN_SECONDS, settle=_SETTLE_SECONDS)
+
+
+async def _forward(event: asyncio.Event, watch: FolderWatch) -> None:
+    while await event.wait():
+        event.clear()
+        watch.nudge()
 
 
 async def _follow_kubelet(watch: FolderWatch, plugins: DevicePlugins) -> None:

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from closeknit.kubelet.device_plugin import api
 from closeknit.kubelet.proto import device_plugin_pb2 as pb
-from closeknit.model.devices import AfterAllocate, Choice, Device, Grant, Prefer, Resource
+from closeknit.model.devices import AfterAllocate, Choice, Device, Grant, NotGrantedError, Prefer, Resource
 
 log = logging.getLogger(__name__)
 
@@ -91,14 +91,14 @@ class Handlers:
             choice = Choice(
                 asked.available_ids[:], asked.must_include_ids[:], asked.allocation_size
             )
-            reply.containers.add(ids=self._prefer(choice))
+            reply.containers.add(ids=await self._prefer(choice))
         return reply
 
-    def _prefer(self, choice: Choice) -> Sequence[str]:
+    async def _prefer(self, choice: Choice) -> Sequence[str]:
         if self._hooks.prefer is None:
             return choice.must_include
         try:
-            ids = self._hooks.prefer(self.resource, choice)
+            ids = await self._hooks.prefer(self.resource, choice)
         except Exception:  # an error would fail the pod, but the kubelet fills up a short answer
             log.exception("%s: no preferred devices", self.resource.name)
             return choice.must_include
@@ -108,9 +108,14 @@ class Handlers:
     async def _allocate(self, request: pb.AllocateRequest) -> pb.AllocateResponse:
         reply = pb.AllocateResponse()
         for asked in request.containers:
-            grant = Grant.of(map(self._usable_device, asked.ids))
+            ids = asked.ids[:]
+            grant = Grant.of(map(self._usable_device, ids))
             if self._hooks.after_allocate:
-                grant = self._hooks.after_allocate(self.resource, grant)
+                try:
+                    grant = await self._hooks.after_allocate(self.resource, ids, grant)
+                except NotGrantedError as error:
+                    log.warning("%s", error)
+                    raise GRPCError(Status.UNKNOWN, str(error)) from None
             log.debug("%s: allocated %s: %s", self.resource.name, asked.ids, grant.nodes)
             _fill(reply.containers.add(), grant)
         return reply
@@ -149,6 +154,8 @@ def _fill(reply: pb.ContainerAllocateResponse, grant: Grant) -> None:
         reply.devices.add(container_path=node, host_path=node, permissions="rw")
     for mount in grant.mounts:
         reply.mounts.add(container_path=mount, host_path=mount, read_only=True)
+    for inside, outside in grant.folders.items():
+        reply.mounts.add(container_path=inside, host_path=outside, read_only=True)
     for name in grant.cdi_names:
         reply.cdi_devices.add(name=name)
     for name, value in grant.env.items():

@@ -1,0 +1,24 @@
+"""The three GPU_* variables of Intel's labeler."""
+
+import os
+import re
+
+from closeknit.cli.common import note
+from closeknit.gpu.labels import LabelSettings
+
+
+def label_settings() -> LabelSettings:
+    return LabelSettings(
+        memory_override=_variable("GPU_MEMORY_OVERRIDE"),
+        memory_reserved=_variable("GPU_MEMORY_RESERVED"),
+        pci_grouping_level=_variable("GPU_PCI_GROUPING_LEVEL"),
+    )
+
+
+def _variable(name: str) -> int:
+    """A bad value counts as 0, as it does for Intel's labeler, but not silently."""
+    text = os.environ.get(name) or "0"
+    if re.fullmatch(r"[0-9]{1,20}", text) and int(text) < 1 << 64:
+        return int(text)
+    note(f"{name}={text[:40]!r} counts as 0. Give a plain decimal number, with no unit.")
+    return 0

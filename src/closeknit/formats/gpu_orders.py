@@ -1,0 +1,71 @@
+"""The annotations by which a scheduler, or any pod's author, names a container's GPUs."""
+
+import re
+from typing import Annotated
+
+import msgspec
+
+from closeknit.model.gpu_claim import Order, Orders
+from closeknit.model.pod import Container, Pod, Role
+
+OURS = "closeknit/gpus"
+GAS_CARDS, GAS_TILES = "gas-container-cards", "gas-container-tiles"
+MAX_BYTES = 16 << 10
+
+_CARD = re.compile(r"card[0-9]{1,5}")
+_TILES = re.compile(r"(card[0-9]{1,5}):(gt[0-9]{1,3}(?:\+gt[0-9]{1,3})*)")
+
+
+class _Entry(msgspec.Struct):
+    address: str
+    tiles: list[Annotated[int, msgspec.Meta(ge=0, lt=1000)]] | None = None
+
+
+def read_orders(pod: Pod, container: Container) -> Orders:
+    """Ours wins. Never raises: what is wrong with an annotation goes into `problem`."""
+    problems = []
+    for source, read in ((OURS, _ours), (GAS_CARDS, _gas)):
+        if source not in pod.annotations:
+            continue
+        try:
+            if max(len(pod.annotations.get(key, "")) for key in (source, GAS_TILES)) > MAX_BYTES:
+                raise ValueError(f"it is longer than {MAX_BYTES} bytes")
+            if gpus := read(pod, container):
+                return Orders(source, gpus, assumes_like_cards=source == GAS_CARDS)
+        except (ValueError, RecursionError) as error:
+            problems.append(Orders(source, problem=str(error)[:200]))
+    return next(iter(problems), Orders())
+
+
+def _ours(pod: Pod, container: Container) -> tuple[Order, ...]:
+    """{"container": ["0000:03:00.0", {"address": "0000:04:00.0", "tiles": [1]}]}"""
+    by_name = msgspec.json.decode(pod.annotations[OURS], type=dict[str, list[str | _Entry]])
+    entries = (
+        _Entry(one) if isinstance(one, str) else one for one in by_name.get(container.name, ())
+    )
+    return tuple(
+        Order(e.address.lower(), None if e.tiles is None else tuple(e.tiles)) for e in entries
+    )
+
+
+def _gas(pod: Pod, container: Container) -> tuple[Order, ...]:
+    """Both annotations have one field for each entry of `spec.containers`, empty ones too."""
+    apps = [one for one in pod.containers if one.role is Role.APP]
+    if container not in apps:
+        return ()
+
+    def items(annotation: str) -> list[str]:
+        fields = pod.annotations.get(annotation, "").split("|")[apps.index(container) :]
+        return (
+            [item.strip() for item in fields[0].split(",")] if fields and fields[0].strip() else []
+        )
+
+    tiles: dict[str, list[tuple[int, ...]]] = {}
+    for item in items(GAS_TILES):
+        if not (match := _TILES.fullmatch(item)):
+            raise ValueError(f"{item[:40]!r} in {GAS_TILES} is not like card0:gt0+gt1")
+        tiles.setdefault(match[1], []).append(tuple(int(gt[2:]) for gt in match[2].split("+")))
+    cards = items(GAS_CARDS)
+    if wrong := [card for card in cards if not _CARD.fullmatch(card)]:
+        raise ValueError(f"{wrong[0][:40]!r} is not like card0")
+    return tuple(Order(card, tiles[card].pop(0) if tiles.get(card) else None) for card in cards)

@@ -1,0 +1,117 @@
+"""Books a container's request on the cards that the kubelet has given it."""
+
+from collections.abc import Mapping, Sequence
+
+from closeknit.gpu.fractions.masks import mask_environment
+from closeknit.gpu.fractions.portions import Portion, gpu_counts
+from closeknit.gpu.fractions.room import Room, rooms
+from closeknit.gpu.stock import Request, Stock
+from closeknit.model import wording
+from closeknit.model.devices import NotGrantedError
+from closeknit.model.gpu import Gpu
+from closeknit.model.gpu_claim import Claim, Share
+
+_MOST_CARDS_NAMED = 8
+
+
+def ordered_gpus(stock: Stock, request: Request) -> list[tuple[Gpu, tuple[int, ...] | None]]:
+    """Those of the annotation's GPUs that belong to this resource, each with its tiles."""
+    cards = {device.name for device in stock.resources[request.resource].devices}
+    named = (
+        (stock.by_key.get(o.gpu) or stock.by_card.get(o.gpu), o.tiles) for o in request.orders.gpus
+    )
+    return [(gpu, tiles) for gpu, tiles in named if gpu and gpu.card in cards]
+
+
+def book(
+    stock: Stock,
+    claims: Sequence[Claim],
+    request: Request,
+    ids: Sequence[str],
+    *,
+    already_running: bool = False,
+) -> Claim:
+    """Raise NotGrantedError if it does not fit. One that already runs is booked all the same."""
+    left = rooms(stock.gpus, claims, request.pod.uid)
+    gpus = [gpu for device_id in ids if (gpu := stock.gpu_of(device_id))]
+    gpus.sort(key=lambda gpu: (-len(left[gpu.key].tiles), -left[gpu.key].millicores, gpu.key))
+    portions = stock.portions(request.container, request.resource)
+    orders = ordered_gpus(stock, request)
+    followed = sorted(gpu.key for gpu, _ in orders) == sorted(gpu.key for gpu in gpus)
+    wanted_tiles = [tiles for _, tiles in orders] if followed else [None] * len(gpus)
+    gpus = [gpu for gpu, _ in orders] if followed else gpus
+    shares, unmet, before = [], [], dict(left)
+    for gpu, portion, tiles in zip(gpus, portions, wanted_tiles, strict=False):
+        room = left[gpu.key]
+        if not room.holds(portion):
+            if not already_running:
+                raise NotGrantedError(_no_room(stock, request, portion, before))
+            unmet.append(f"{gpu.card} is over-committed: it had {room} left for {portion}.")
+        if tiles is not None and not (
+            len(set(tiles)) == portion.tiles and set(tiles) <= set(room.tiles)
+        ):
+            followed, tiles = False, None
+        own = tuple(sorted(set(tiles or room.tiles[: portion.tiles])))
+        shares.append(Share(gpu.key, portion.millicores, portion.memory, own))
+        left[gpu.key] = room.less(shares[-1])
+    if request.orders.source and not followed:
+        problem = request.orders.problem or "it does not match the request, or what is free here"
+        unmet.append(f"Its annotation {request.orders.source} was not followed: {problem}.")
+    source = f", as {request.orders.source} says" if followed and orders else ""
+    return Claim(
+        key=request.key,
+        pod=f"{request.pod.namespace}/{request.pod.name}",
+        role=request.container.role,
+        position=request.pod.containers.index(request.container),
+        ids=tuple(sorted(ids)),
+        shares=tuple(shares),
+        why=(f"It gets {wording.listing(_describe(stock, share) for share in shares)}{source}.",),
+        unmet=(*unmet, *filter(None, [_why_no_mask(stock, request, shares)])),
+    )
+
+
+def _describe(stock: Stock, share: Share) -> str:
+    parts = (
+        [str(Portion(share.millicores, share.memory))] if share.millicores or share.memory else []
+    )
+    parts += [f"tile {'+'.join(map(str, share.tiles))}"] if share.tiles else []
+    return " of ".join(filter(None, [", ".join(parts), stock.by_key[share.gpu].card]))
+
+
+def _no_room(stock: Stock, request: Request, portion: Portion, left: Mapping[str, Room]) -> str:
+    devices = stock.resources[request.resource].devices
+    states = [
+        f"{d.name} has {left[stock.by_card[d.name].key]}" for d in devices[:_MOST_CARDS_NAMED]
+    ]
+    count = request.container.limits[request.resource]
+    return (
+        f"closeknit: {request.title} needs {portion} on {wording.count(count, 'GPU')} of "
+        f"{request.resource}, and the kubelet's choice has no such room. Left: {'; '.join(states)}"
+    )
+
+
+def _why_no_mask(stock: Stock, request: Request, shares: Sequence[Share]) -> str | None:
+    if not mask_environment(shares, stock.by_key, None):
+        return None
+    if request.orders.assumes_like_cards and not stock.has_like_cards:
+        return "It gets no tile mask: GAS annotations assume like cards, and this node's differ."
+    if len(gpu_counts(request.container, stock.resources)) > 1:
+        return "It gets no tile mask: it asks for several GPU resources, which share one variable."
+    return None
+
+
+def environment(
+    stock: Stock, request: Request, claim: Claim, hierarchy: str | None
+) -> dict[str, str]:
+    if _why_no_mask(stock, request, claim.shares):
+        return {}
+    return mask_environment(claim.shares, stock.by_key, hierarchy)
+
+
+def check_distinct(stock: Stock, ids: Sequence[str], resource: str) -> None:
+    cards = [gpu.card for device_id in ids if (gpu := stock.gpu_of(device_id))]
+    if twice := [card for card in cards if cards.count(card) > 1]:
+        raise NotGrantedError(
+            f"closeknit: {len(ids)} of {resource} would be {twice[0]} more than once, and "
+            "distinctGPUs forbids that. Too few different GPUs are free"
+        )

@@ -1,0 +1,65 @@
+"""Corrects the claims against the kubelet's checkpoint and the API server's pods."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from msgspec.structs import replace
+
+from closeknit.gpu.fractions.booking import book
+from closeknit.gpu.stock import Request, Stock
+from closeknit.model.gpu_claim import Claim, ClaimKey
+from closeknit.model.pod import Container, Pod
+
+Claims = Mapping[ClaimKey, Claim]
+MakeRequest = Callable[[Pod, Container, str], Request]
+
+
+def is_alive(pod: Pod | None) -> bool:
+    return pod is not None and pod.phase not in ("Succeeded", "Failed")
+
+
+def reconcile(
+    stock: Stock,
+    claims: Claims,
+    held: Mapping[ClaimKey, tuple[str, ...]] | None,
+    pods: Mapping[str, Pod] | None,
+    recent: Collection[ClaimKey],
+    make_request: MakeRequest,
+) -> dict[ClaimKey, Claim]:
+    """`held` and `pods` are None while unknown. The kubelet may not have saved `recent` yet."""
+    kept = {k: c for k, c in claims.items() if pods is None or is_alive(pods.get(k.pod_uid))}
+    if held is None:
+        return kept
+    sure = {k: replace(c, confirmed=True) for k, c in kept.items() if held.get(k) == c.ids}
+    unsure = {(k.resource, c.ids): c for k, c in kept.items() if k not in sure}
+    for key, ids in held.items():
+        pod = (pods or {}).get(key.pod_uid)
+        container = (
+            next((c for c in pod.containers if c.name == key.container), None) if pod else None
+        )
+        if (
+            key in sure
+            or not (pod and container and is_alive(pod))
+            or key.resource not in stock.resources
+        ):
+            continue
+        request = make_request(pod, container, key.resource)
+        claim = book(stock, list(sure.values()), request, ids, already_running=True)
+        # We took it for another container. The tiles in our reply are the ones that it uses.
+        if (mistaken := unsure.pop((key.resource, ids), None)) and not mistaken.confirmed:
+            if _amounts(mistaken) == _amounts(claim):
+                claim = replace(claim, shares=mistaken.shares, why=mistaken.why)
+            else:
+                claim = replace(
+                    claim,
+                    unmet=(
+                        *claim.unmet,
+                        "It was taken for another pod: its tile mask may be wrong.",
+                    ),
+                )
+        sure[key] = replace(claim, confirmed=True)
+    waiting = {c.key: c for c in unsure.values() if c.key in recent and not c.confirmed}
+    return waiting | sure
+
+
+def _amounts(claim: Claim) -> list[tuple[str, int, int, int]]:
+    return sorted((s.gpu, s.millicores, s.memory, len(s.tiles)) for s in claim.shares)

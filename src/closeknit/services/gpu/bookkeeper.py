@@ -1,0 +1,99 @@
+"""Keeps the claims on the GPUs true to the kubelet and the API server, and on disk."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from closeknit.formats import gpu_claims, kubelet_state
+from closeknit.formats.gpu_orders import read_orders
+from closeknit.gpu.fractions.reconcile import reconcile
+from closeknit.gpu.stock import Request, Stock
+from closeknit.host.files.folder import Folder
+from closeknit.host.state_file import StateFile
+from closeknit.model.errors import InputError
+from closeknit.model.gpu_claim import Claim, ClaimKey
+from closeknit.model.pod import Container, Pod
+
+log = logging.getLogger(__name__)
+
+_SETTLE_SECONDS = 0.2  # the kubelet writes its checkpoint just after our reply
+_UNCONFIRMED_SECONDS = 10.0
+_RECHECK_SECONDS = 60.0
+
+
+def make_request(pod: Pod, container: Container, resource: str) -> Request:
+    return Request(pod, container, resource, read_orders(pod, container))
+
+
+class Bookkeeper:
+    def __init__(
+        self,
+        stock: Callable[[], Stock],
+        pods: Callable[[], Mapping[str, Pod] | None],
+        kubelet_folder: Path,
+        state_folder: Path,
+    ) -> None:
+        self._stock, self._pods, self._kubelet_folder = stock, pods, kubelet_folder
+        self._file = StateFile(
+            state_folder / gpu_claims.NAME, "a restart may mistake who has which tile"
+        )
+        self._booked_at: dict[ClaimKey, float] = {}
+        self._wake = asyncio.Event()
+        self.claims = {claim.key: claim for claim in self._file.load(gpu_claims.decode) or ()}
+        self.held: Mapping[ClaimKey, tuple[str, ...]] = {}
+        self.on_claim: Callable[[Claim], None] = lambda _: None
+
+    def look_again(self) -> None:
+        self._wake.set()
+
+    def add(self, claim: Claim) -> None:
+        self._booked_at[claim.key] = time.monotonic()
+        self._replace({**self.claims, claim.key: claim})
+        self.look_again()
+
+    def correct(self) -> None:
+        held, now = self._read_checkpoint(), time.monotonic()
+        self.held = held or {}
+        self._booked_at = {
+            k: at for k, at in self._booked_at.items() if now - at < _UNCONFIRMED_SECONDS
+        }
+        self._replace(
+            reconcile(self._stock(), self.claims, held, self._pods(), self._booked_at, make_request)
+        )
+
+    def _replace(self, claims: dict[ClaimKey, Claim]) -> None:
+        before, self.claims = self.claims, claims
+        if claims != before:
+            self._file.save(gpu_claims.encode(claims.values()))
+        for key, claim in claims.items():
+            if key not in before or before[key].ids != claim.ids:
+                log.info("%s/%s: %s", claim.pod, key.container, " ".join(claim.why))
+                if claim.unmet:
+                    log.warning("%s/%s: %s", claim.pod, key.container, " ".join(claim.unmet))
+                self.on_claim(claim)
+
+    def _read_checkpoint(self) -> dict[ClaimKey, tuple[str, ...]] | None:
+        name = kubelet_state.DEVICE_FILE
+        try:
+            if (content := Folder(self._kubelet_folder).read(f"/{name}")) is None:
+                return None
+            state = kubelet_state.decode({name: content}, {name: str(self._kubelet_folder / name)})
+        except InputError as error:
+            log.warning("%s Going by our own records.", error, extra={"topic": "checkpoint"})
+            return None
+        return {
+            ClaimKey(*owner, resource): tuple(sorted(ids))
+            for owner, resources in state.assignments.devices.items()
+            for resource, ids in resources.items()
+        }
+
+    async def run(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), _RECHECK_SECONDS)
+            await asyncio.sleep(_SETTLE_SECONDS)
+            self._wake.clear()
+            self.correct()

@@ -1,0 +1,54 @@
+"""Where the GPU plugin finds and keeps things."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from closeknit.host.root import Root
+from closeknit.model import node_paths
+from closeknit.model.errors import InputError
+
+
+class PluginPaths(Struct, frozen=True, kw_only=True):
+    kubelet: Path
+    state: Path
+    state_on_host: Path  # the same folder, as the runtime finds it
+    pod_resources: Path
+    feature_file: Path
+    cdi: Path | None
+    create_cdi: bool = False
+
+
+def plugin_paths(
+    root: Root,
+    *,
+    kubelet: str | None,
+    state: str | None,
+    pod_resources: str | None,
+    feature_file: str | None,
+    cdi: str | None,
+) -> PluginPaths:
+    """What is not given lies at its usual place in the root. An empty `cdi` turns CDI off."""
+    sockets = Path(kubelet) if kubelet else root.locate(node_paths.DEVICE_PLUGIN_DIR)
+    if sockets is None:
+        problem = f"{root.name} has no kubelet to register with"
+        raise InputError("-root", problem, "Name a kubelet's folder with -device-plugin-dir")
+
+    def place(given: str | None, usual: str) -> Path:
+        return Path(given) if given else root.locate(usual) or sockets / usual.lstrip("/")
+
+    folder = Path(state or sockets / "closeknit").absolute()  # the kubelet spares folders
+    top = root.locate("/")
+    return PluginPaths(
+        kubelet=sockets,
+        state=folder,
+        state_on_host="/" / folder.relative_to(top)
+        if top and folder.is_relative_to(top)
+        else folder,
+        pod_resources=place(
+            pod_resources, f"{node_paths.KUBELET_DIR}/{node_paths.POD_RESOURCES_SOCKET}"
+        ),
+        feature_file=place(feature_file, node_paths.FEATURE_FILE),
+        cdi=root.locate(node_paths.CDI_DIR) if cdi is None else Path(cdi) if cdi else None,
+        create_cdi=bool(cdi),
+    )
