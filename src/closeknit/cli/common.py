@@ -78,3 +78,12 @@ output_option = click.option(
     show_default=True,
     help="How to print the result.",
 )
+
+drawing_output_option = click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["text", "json", "svg"]),
+    default="text",
+    show_default=True,
+    help="How to print the result; svg is a picture.",
+)

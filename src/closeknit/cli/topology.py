@@ -2,12 +2,12 @@
 
 import click
 
-from closeknit.cli.common import Command, output_option, root_option
+from closeknit.cli.common import Command, drawing_output_option, root_option
 
 
 @click.command("topology", cls=Command)
 @root_option
-@output_option
+@drawing_output_option
 def command(root: str, output: str) -> None:
     """Show the machine: packages, NUMA nodes, CPUs, memory and GPUs."""
     from closeknit.queries.machine import read_machine
@@ -18,6 +18,10 @@ def command(root: str, output: str) -> None:
         from closeknit.render.topology_json import machine_document
 
         click.echo(to_json(machine_document(machine)))
+    elif output == "svg":
+        from closeknit.render.svg import machine_svg
+
+        click.echo(machine_svg(machine))
     else:
         from closeknit.render.console import draw
         from closeknit.render.topology_text import machine_tree

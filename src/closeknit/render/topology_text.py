@@ -1,6 +1,5 @@
 """The machine as a tree: packages, their NUMA nodes, and the GPUs of each node."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -9,20 +8,26 @@ from rich.tree import Tree
 
 from closeknit.model import wording
 from closeknit.model.gpu import Gpu, GpuKind, SriovRole
-from closeknit.model.gpu_catalog import VENDOR_NAMES
 from closeknit.model.idset import CpuSet, NodeSet
-from closeknit.model.machine import Cache, CoreKind, Machine, MemoryKind, NumaNode
+from closeknit.model.machine import Cache, CoreKind, Machine, NumaNode
+from closeknit.render.hardware import (
+    gpu_name,
+    machine_name,
+    memory_of,
+    node_of,
+    package_groups,
+    totals,
+)
 
 _SHORTEST_SERIES = 5
 
 
 def machine_tree(machine: Machine) -> Tree:
-    name = re.sub(" +", " ", machine.cpu_model or "Machine")  # firmware pads it
-    tree = Tree(_line(name, *_totals(machine)), guide_style="dim")
+    tree = Tree(_line(machine_name(machine), *totals(machine)), guide_style="dim")
     for label, cpus in (("isolated", machine.isolated_cpus), ("offline", machine.offline_cpus)):
         if cpus:
             tree.add(_line(label, _cpus(cpus)))
-    for packages in _package_groups(machine):
+    for packages in package_groups(machine):
         _add_packages(tree, machine, packages)
     for node in machine.numa_nodes:
         if not node.cpus:
@@ -34,23 +39,6 @@ def machine_tree(machine: Machine) -> Tree:
 def _line(title: str, *facts: str) -> Text:
     rest = f": {', '.join(facts)}" if facts else ""
     return Text.assemble((wording.printable(title), "bold"), wording.printable(rest))
-
-
-def _totals(machine: Machine) -> Iterator[str]:
-    yield wording.count(len(machine.cpus), "CPU") if machine.cpus else "CPUs unknown"
-    if machine.numa_nodes:
-        yield wording.count(len(machine.numa_nodes), "NUMA node")
-    yield wording.count(len(machine.gpus), "GPU") if machine.gpus else "no GPU found"
-
-
-def _package_groups(machine: Machine) -> list[tuple[int, ...]]:
-    """Packages that share a node share a branch, so that each node is drawn once."""
-    groups = [{package.id} for package in machine.packages]
-    for node in machine.numa_nodes:
-        if spanned := {package.id for package in machine.packages if package.cpus & node.cpus}:
-            joined = spanned.union(*(group for group in groups if group & spanned))
-            groups = [group for group in groups if not group & spanned] + [joined]
-    return sorted(tuple(sorted(group)) for group in groups)
 
 
 def _add_packages(tree: Tree, machine: Machine, ids: Sequence[int]) -> None:
@@ -90,20 +78,9 @@ def _caches(level: str, caches: Sequence[Cache], cpus: CpuSet) -> Iterator[str]:
 
 
 def _add_node(parent: Tree, machine: Machine, node: NumaNode) -> None:
-    facts = (_cpus(node.cpus) if node.cpus else "no CPUs", _memory(node), *_distances(node))
+    facts = (_cpus(node.cpus) if node.cpus else "no CPUs", memory_of(node), *_distances(node))
     branch = parent.add(_line(f"node {node.id}", *facts))
-    _add_gpus(branch, [gpu for gpu in machine.gpus if _node_of(machine, gpu) == node.id])
-
-
-def _memory(node: NumaNode) -> str:
-    if node.memory_kind is MemoryKind.NONE:
-        return "no memory"
-    if node.memory_bytes is None:
-        return "memory unknown"
-    kind = "GPU memory" if node.memory_kind is MemoryKind.GPU else node.memory_kind.upper()
-    huge = sum(size * pages for size, pages in node.huge_pages.items())
-    text = f"{wording.size(node.memory_bytes)} {kind}"
-    return f"{text} ({wording.size(huge)} in huge pages)" if huge else text
+    _add_gpus(branch, [gpu for gpu in machine.gpus if node_of(machine, gpu) == node.id])
 
 
 def _distances(node: NumaNode) -> Iterator[str]:
@@ -116,18 +93,11 @@ def _distances(node: NumaNode) -> Iterator[str]:
         yield "distance " + "; ".join(steps).replace(" to ", " to node ", 1)
 
 
-def _node_of(machine: Machine, gpu: Gpu) -> int | None:
-    """The node that a GPU is drawn under. A VF goes wherever its PF goes."""
-    parent = gpu.sriov.parent if gpu.sriov else None
-    anchor = next((other for other in machine.gpus if parent and other.address == parent), gpu)
-    return anchor.numa_node
-
-
 def _add_gpus_without_node(tree: Tree, machine: Machine) -> None:
     drawn = {node.id for node in machine.numa_nodes}
     strays = defaultdict(list)
     for gpu in machine.gpus:
-        if (node := _node_of(machine, gpu)) not in drawn:
+        if (node := node_of(machine, gpu)) not in drawn:
             strays[node].append(gpu)
     for node, gpus in strays.items():
         if node is not None:
@@ -147,7 +117,7 @@ def _add_gpus(parent: Tree, gpus: Sequence[Gpu]) -> None:
 
 
 def _gpu_facts(gpu: Gpu) -> Iterator[str]:
-    yield _gpu_name(gpu)
+    yield gpu_name(gpu)
     yield gpu.driver or "no driver found"
     if gpu.kind:
         yield gpu.kind
@@ -161,14 +131,6 @@ def _gpu_facts(gpu: Gpu) -> Iterator[str]:
         yield "VF"
     elif gpu.sriov:
         yield f"PF, {wording.count(gpu.sriov.enabled_vfs, 'VF')}"
-
-
-def _gpu_name(gpu: Gpu) -> str:
-    if gpu.vendor is None:
-        return gpu.model or "model unknown"
-    vendor = VENDOR_NAMES.get(gpu.vendor, f"vendor {gpu.vendor:#06x}")
-    model = gpu.model or ("GPU" if gpu.device is None else f"device {gpu.device:#06x}")
-    return model if model.startswith(vendor) else f"{vendor} {model}"
 
 
 def _cpus(cpus: CpuSet) -> str:

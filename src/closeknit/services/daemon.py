@@ -4,6 +4,8 @@ import asyncio
 import gc
 import logging
 import signal
+import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeAlias
 
@@ -16,6 +18,16 @@ Service: TypeAlias = Callable[[], Awaitable[None]]
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 30.0
+_CRASH_LOOP_FAILURES = 5
+
+failures: Counter[str] = Counter()  # by service
+_crashing_until: dict[str, float] = {}
+
+
+def crashing_services() -> list[str]:
+    """Those that failed many times in a row, and have not run steadily since. For any thread."""
+    now = time.monotonic()
+    return [name for name, until in _crashing_until.copy().items() if now < until]
 
 
 def run_daemon(services: Mapping[str, Service]) -> None:
@@ -38,7 +50,14 @@ async def _until_signalled(services: Mapping[str, Service]) -> None:
 
 async def supervise(name: str, service: Service) -> None:
     """Services deal with missing peers themselves. What arrives here is a fault of ours."""
-    clock, pause = asyncio.get_running_loop().time, _FIRST_PAUSE_SECONDS
+    try:
+        await _restart_on_failure(name, service)
+    finally:
+        _crashing_until.pop(name, None)
+
+
+async def _restart_on_failure(name: str, service: Service) -> None:
+    clock, pause, in_a_row = time.monotonic, _FIRST_PAUSE_SECONDS, 0
     while True:
         started = clock()
         try:
@@ -50,7 +69,11 @@ async def supervise(name: str, service: Service) -> None:
                 log.exception("%s did not stop cleanly", name)
                 return None
             if clock() - started > _LONGEST_PAUSE_SECONDS:
-                pause = _FIRST_PAUSE_SECONDS
+                pause, in_a_row = _FIRST_PAUSE_SECONDS, 0
+            failures[name] += 1
+            in_a_row += 1
+            if in_a_row >= _CRASH_LOOP_FAILURES:
+                _crashing_until[name] = clock() + pause + _LONGEST_PAUSE_SECONDS
             log.exception("%s failed, and starts again in %.1f s", name, pause)
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

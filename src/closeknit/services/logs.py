@@ -1,9 +1,10 @@
-"""The daemons' log: klog's line format on standard error, with nothing said twice in a row.
+"""The daemons' log: klog's lines or JSON on standard error, with nothing said twice in a row.
 
 A record may carry `extra={"topic": KEY}`. It is then dropped if it repeats the last record on that
 topic, unless it also has `"repeat": True`. So a loop can report what it finds on every pass.
 """
 
+import json
 import logging
 import time
 
@@ -41,9 +42,25 @@ class _KlogFormatter(logging.Formatter):
         )
 
 
-def start_logging(verbosity: int = 0, headers: bool = True) -> None:
+class _JsonFormatter(logging.Formatter):
+    """One line of ASCII for each record, traceback included."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+        fields = {
+            "time": f"{moment}.{int(record.created % 1 * 1e6):06}Z",
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": wording.printable(record.getMessage()),
+        }
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(fields)
+
+
+def start_logging(verbosity: int = 0, headers: bool = True, as_json: bool = False) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_KlogFormatter(headers))
+    handler.setFormatter(_JsonFormatter() if as_json else _KlogFormatter(headers))
     handler.addFilter(OncePerTopic())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     level = logging.DEBUG if verbosity >= _DEBUG_VERBOSITY else logging.INFO
