@@ -19,6 +19,7 @@ RUNS = 3
 # The idle window holds two of the plugin's 15 s safety rescans.
 FULL = ("--idle=30", "--jitter=1")
 QUICK = ("--idle=1", "--jitter=0.2", "--calls=200", "--hotplug=1", "--restarts=1")
+WATCHED_PODS = 250
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,14 +66,28 @@ def run(quick: bool) -> Iterator[Table]:
         print(f"Measuring {title} ...", file=sys.stderr)
         runs = [_drive(load, QUICK)] if quick else [_drive(load, FULL) for _ in range(RUNS)]
         yield Table(f"{title} ({how})", "Intel v0.35.0", _figures(load, runs))
+    title = f"gpu-plugin, fractions, watching {WATCHED_PODS} pods over TLS"
+    print(f"Measuring {title} ...", file=sys.stderr)
+    only_the_watch = (
+        f"--pods={WATCHED_PODS}",
+        "--idle=0",
+        "--calls=0",
+        "--hotplug=0",
+        "--restarts=0",
+    )
+    runs = [
+        _drive(LOADS[0], only_the_watch, "-resource-manager") for _ in range(1 if quick else RUNS)
+    ]
+    yield Table(f"{title} ({how})", "", _watch_figures(runs))
 
 
-def _drive(load: Load, options: Iterable[str]) -> Run:
+def _drive(load: Load, options: Iterable[str], *flags: str) -> Run:
     plugin = [
         str(Path(sys.executable).with_name("closeknit")),
         "gpu-plugin",
         f"-shared-dev-num={load.shares}",
         "-allocation-policy=balanced",
+        *flags,
     ]
     with tempfile.NamedTemporaryFile("r") as log:
         driver = [sys.executable, "-m", "bench.deviceplugin", f"--gpus={load.gpus}", *options]
@@ -123,6 +138,21 @@ def _figures(load: Load, runs: list[Run]) -> list[Figure]:
         Figure("resident memory", resident, "MiB", Target(38), intel.resident_mib),
         Figure(
             "idle CPU", idle, "ms/s", Target(intel.idle_ms_per_s, strict=True), intel.idle_ms_per_s
+        ),
+    ]
+
+
+def _watch_figures(runs: list[Run]) -> list[Figure]:
+    def median(read: Callable[[Run], float]) -> float:
+        return statistics.median(map(read, runs))
+
+    return [
+        Figure("registered after start", median(lambda run: run["registered_ms"]), "ms"),
+        Figure(
+            "resident memory at its peak",
+            median(lambda run: run["after_churn"]["peak_mib"]),
+            "MiB",
+            Target(55),
         ),
     ]
 

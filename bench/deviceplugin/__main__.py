@@ -22,6 +22,7 @@ from collections.abc import Callable
 from time import perf_counter as now
 from typing import Any
 
+from bench.deviceplugin.cluster import FakeCluster
 from bench.deviceplugin.kubelet import Kubelet
 from bench.deviceplugin.node import Gpu, enter_fake_node
 from bench.deviceplugin.wire import PLUGIN_DIR, pb
@@ -136,9 +137,13 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     for card in args.cards:
         card.plug()
     kubelet = Kubelet(args.resource)
+    cluster = FakeCluster(args.pods) if args.pods else None
+    environment = os.environ | (cluster.environment if cluster else {})
     with open(args.log, "ab") as log:
         start = now()
-        plugin = subprocess.Popen(args.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        plugin = subprocess.Popen(
+            args.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+        )
     try:
         registered, request = kubelet.accept(args.timeout)
         listed, devices = kubelet.await_list(bool, args.timeout)
@@ -153,6 +158,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             "start_cpu_ms": ms(cpu_seconds(plugin.pid)),
             "at_start": memory(plugin.pid),
         }
+        if cluster:
+            cluster.churn(args.timeout)
+            result["after_churn"] = memory(plugin.pid)
         if args.idle:
             result["idle"] = measure_idle(plugin.pid, args.idle)
         if args.calls:
@@ -189,6 +197,7 @@ def main() -> None:
     add("--remove-first", action="store_true", help="start each round with the removal")
     add("--jitter", type=float, default=5, help="longest random pause before a change")
     add("--restarts", type=int, default=3, help="kubelet restarts")
+    add("--pods", type=int, default=0, help="serve this many from a fake API server")
     add("--timeout", type=float, default=15)
     add("--log", default=os.devnull, help="file for the plugin's output")
     add("command", nargs="+")

@@ -8,8 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from closeknit.host.files.tree import Tree
+from closeknit.host.samples.cpus import CpuLayout
+from closeknit.host.samples.power import PowerLayout, add_power
 from closeknit.model.idset import CpuSet, NodeSet
 from tests.cluster.harness.node import gpu
+from tests.cluster.harness.pod import manifest
 from tests.cluster.harness.waiting import wait_for
 
 CLOSEKNIT = Path(sys.executable).with_name("closeknit")
@@ -160,3 +164,38 @@ def test_pods_run_on_their_devices_node(lab, node, start_plugin, start_policy):
     policy.stop()
     start_policy(spec | {"agent": {"podResourceAPI": True}}, node.spawn)
     check(NIC)
+
+
+def test_an_annotated_pods_cpus_change_class_and_change_back(lab, node, start_policy):
+    def settings(cpu):
+        folder = node.root / f"sys/devices/system/cpu/cpu{cpu}"
+        names = ("cpufreq/scaling_min_freq", "cpufreq/scaling_max_freq", "cpuidle/state3/disable")
+        return tuple(int((folder / name).read_text()) for name in names)
+
+    def wait_fast(fast):
+        wanted = [
+            (2_900_000, 3_800_000, 1) if cpu in fast else (800_000, 2_000_000, 0)
+            for cpu in range(16)
+        ]
+        wait_for(f"only {fast} to be fast", lambda: [*map(settings, range(16))], wanted.__eq__)
+
+    add_power(tree := Tree(), CpuLayout(sockets=2, cores_per_node=4), PowerLayout())
+    tree.write_to(node.root)
+    lab.restart_kubelet(sysfs=node.root)
+    classes = [
+        {"name": "slow", "maxFreq": "2GHz"},
+        {"name": "fast", "minFreq": "base", "maxFreq": "turbo", "disabledCstates": ["C6"]},
+    ]
+    spec = {"cpuClasses": classes, "sharedPoolCPUClass": "slow"}
+    start_policy(spec | {"reservedResources": {"cpu": "750m"}}, node.spawn)
+    wait_fast(CpuSet())
+
+    document = manifest("fast", [guaranteed("2")], {})
+    document["metadata"]["annotations"] = {"cpu-class.resource-policy.nri.io/pod": "fast"}
+    pod = lab.create_pod_from(document).wait_running()
+    given, _ = recorded(lab, pod)
+    assert len(given) == 2
+    wait_fast(given)
+
+    pod.delete()
+    wait_fast(CpuSet())

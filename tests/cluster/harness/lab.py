@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from closeknit.formats.quantity import parse_amount
 from tests.cluster.harness.pod import Pod, manifest
 from tests.cluster.harness.waiting import LabError, wait_for
 from tests.support.shared import REPOSITORY
@@ -91,12 +92,33 @@ class Lab:
         self.kubectl("delete", "pods", "--all", "--force", "--grace-period=0", "--wait=false")
         while self.daemons:
             self.daemons.pop().stop(signal.SIGKILL)
-        self.exec("sh", "-c", f"rm -rf /run/cdi/* {PLUGIN_DIR}/closeknit")
+        self.exec("sh", "-c", f"rm -rf /run/cdi/* {PLUGIN_DIR}/closeknit /var/lib/closeknit")
+        self._unpublish()
         if self._reconfigured:
             self.restart_kubelet(policy="none")  # any option brings back all the defaults
             self._reconfigured = False
         # Or the next test would take these devices for its own.
         self.wait_allocatable({})
+
+    def _unpublish(self) -> None:
+        """Remove the labels and resources that closeknit has recorded as its own."""
+        annotations = self.get("node", "lab")["metadata"].get("annotations", {})
+        if records := [key for key in annotations if key.startswith("closeknit/")]:
+            gone = dict.fromkeys(key for one in records for key in annotations[one].split(","))
+            patch = {
+                "metadata": {"labels": gone, "annotations": dict.fromkeys(records)},
+                "status": {"capacity": gone, "allocatable": gone},
+            }
+            how = "--subresource=status", "--type=merge"
+            self.kubectl("patch", "node", "lab", *how, "-p", json.dumps(patch))
+
+    def kubeconfig_for(self, namespace: str, account: str, folder: Path) -> Path:
+        """Write one that logs in as this service account."""
+        config = json.loads(self.kubectl("config", "view", "-o", "json"))
+        token = self.kubectl("create", "token", account, "-n", namespace).strip()
+        config["users"][0]["user"] = {"token": token}
+        (folder / "kubeconfig").write_text(json.dumps(config))
+        return folder / "kubeconfig"
 
     def exec(self, *command: object, stdin: str = "") -> str:
         """Run a command in the lab, from the top of the checkout, and return its output."""
@@ -140,7 +162,7 @@ class Lab:
     def allocatable(self) -> dict[str, int]:
         """Return the extended resources of which the node has any."""
         amounts = self.get("node", "lab")["status"]["allocatable"]
-        return {name: int(n) for name, n in amounts.items() if "/" in name and n != "0"}
+        return {key: parse_amount(key, n) for key, n in amounts.items() if "/" in key and n != "0"}
 
     def wait_allocatable(self, wanted: Mapping[str, int], timeout: float = 30) -> None:
         what = f"the node to offer exactly {wanted}"
@@ -157,8 +179,8 @@ class Lab:
     def run_pod(self, *limits: Mapping[str, object], **spec: object) -> Pod:
         return self.create_pod(*limits, **spec).wait_running()
 
-    def device_grants(self, pod: Pod) -> list[dict[str, Any]]:
-        """Return the pod's entries in the kubelet's device checkpoint."""
+    def device_grants(self, pod: Pod | None = None) -> list[dict[str, Any]]:
+        """Return the entries in the kubelet's device checkpoint: the pod's, or all."""
         entries = json.loads(self.exec("cat", CHECKPOINT))["Data"]["PodDeviceEntries"] or []
-        uid = pod.get()["metadata"]["uid"]
-        return [entry for entry in entries if entry["PodUID"] == uid]
+        uid = pod and pod.get()["metadata"]["uid"]
+        return [entry for entry in entries if uid in (None, entry["PodUID"])]

@@ -1,0 +1,25 @@
+# All that the GPU plugin asks of the API server. Name the account in its DaemonSet, and set
+# NODE_NAME there from spec.nodeName.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: closeknit-gpu, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: closeknit-gpu}
+rules:
+  # Labels and node resources, unless NFD publishes them. The status is enough for both.
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # Fractions: to find the pod that is being admitted, and to warn on it.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # Only for containers that may take ZE_FLAT_DEVICE_HIERARCHY from a ConfigMap.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: closeknit-gpu}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: closeknit-gpu}
+subjects:
+  - {kind: ServiceAccount, name: closeknit-gpu, namespace: kube-system}
