@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from closeknit.admission.verdict import PodPrediction
     from closeknit.model.errors import CloseknitError
     from closeknit.model.machine import Machine
-    from closeknit.placement.planning import PodPlan
+    from closeknit.placement.report import PodPlan
     from closeknit.queries.explain import explain
     from closeknit.queries.machine import read_machine
     from closeknit.queries.plan import plan
@@ -32,7 +32,7 @@ _HOMES = {
     "Machine": "model.machine",
     "PodPrediction": "admission.verdict",
     "explain": "queries.explain",
-    "PodPlan": "placement.planning",
+    "PodPlan": "placement.report",
     "plan": "queries.plan",
     "read_machine": "queries.machine",
 }

@@ -1,7 +1,6 @@
 """gRPC over Unix sockets."""
 
 import asyncio
-import errno
 import os
 import socket
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -16,11 +15,12 @@ from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from grpclib.protocol import H2Protocol
 from grpclib.server import Server, Stream
 
+from closeknit.sockets import is_served, socket_address
+
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 
 CALL_ERRORS = (OSError, GRPCError, StreamTerminatedError, ProtocolError)  # time-outs are OSErrors
-_MAX_SOCKET_PATH = 100
 
 
 class Method(Generic[Request, Reply]):
@@ -59,21 +59,8 @@ def describe(error: BaseException) -> str:
 
 
 @contextmanager
-def _address(path: Path) -> Iterator[str]:
-    """A socket's address holds about 100 bytes; reach a longer path through its open folder."""
-    if len(bytes(path)) <= _MAX_SOCKET_PATH:
-        yield str(path)
-        return
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
-    finally:
-        os.close(folder)
-
-
-@contextmanager
 def dial(path: Path) -> Iterator[Channel]:
-    with _address(path) as address:
+    with socket_address(path) as address:
         channel = Channel(path=address)
         try:
             yield channel
@@ -88,12 +75,6 @@ def identity(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_ino, status.st_mtime_ns
-
-
-def _is_served(address: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        return probe.connect_ex(address) in (0, errno.EAGAIN)
 
 
 class Listener(Server):
@@ -118,8 +99,8 @@ class Listener(Server):
         """Replace a dead socket; raise OSError(EADDRINUSE) rather than steal a live one."""
         listening = socket.socket(socket.AF_UNIX)
         try:
-            with _address(self._path) as address:
-                if not _is_served(address):
+            with socket_address(self._path) as address:
+                if not is_served(address):
                     self._path.unlink(missing_ok=True)
                 listening.bind(address)
             self._identity = identity(self._path)

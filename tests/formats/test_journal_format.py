@@ -21,7 +21,8 @@ def test_format_1_always_opens():
 
 
 def test_every_field_of_the_model_is_stored_or_left_out_on_purpose():
-    back = journal.decode(CONTENT, "f")["a"]
+    whole = replace(A, workload=replace(A.workload, gpus=("card1",)))
+    back = journal.decode(journal.encode([whole]), "f")["a"]
     parts = (back.workload, back.workload.resources, back.workload.cgroup, back.placement)
     unset = {
         field.name
@@ -29,7 +30,7 @@ def test_every_field_of_the_model_is_stored_or_left_out_on_purpose():
         for field in fields(part)
         if getattr(part, field.name) in (field.default, {})
     }
-    assert back == A
+    assert back == whole
     assert unset == {"labels", "pod_labels", "wishes"}
 
 

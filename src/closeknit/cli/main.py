@@ -7,7 +7,9 @@ import click
 from closeknit import __version__
 
 COMMANDS = (
+    "agent",
     "demo",
+    "doctor",
     "explain",
     "gpu-plugin",
     "labels",
@@ -15,6 +17,7 @@ COMMANDS = (
     "plan",
     "restore",
     "snapshot",
+    "status",
     "topology",
 )
 

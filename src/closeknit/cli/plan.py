@@ -5,8 +5,8 @@ import click
 from closeknit.cli.common import (
     Command,
     Exit,
+    drawing_output_option,
     noting,
-    output_option,
     pods_argument,
     root_option,
     show,
@@ -24,7 +24,7 @@ from closeknit.model import node_paths
     help="A TopologyAwarePolicy, or the agent's configuration.",
 )
 @root_option
-@output_option
+@drawing_output_option
 @click.option(
     "--state-dir",
     type=click.Path(readable=False),
@@ -39,6 +39,7 @@ def command(
     POD is a file or folder of manifests, or - for standard input. With none, the configuration is
     checked against the machine. Exit status: 0 all placed, 1 one is not, 2 bad input.
     """
+    from closeknit.cli.label_variables import label_settings
     from closeknit.host.root import open_root
     from closeknit.host.user_files import read_user_file
     from closeknit.queries.plan import make_plan
@@ -46,12 +47,25 @@ def command(
 
     with noting() as notes:
         pods = read_pods(files, notes) if files else []
-        plan = make_plan(open_root(root), read_user_file(config), config, pods, notes, state_dir)
+        plan = make_plan(
+            open_root(root),
+            read_user_file(config),
+            config,
+            pods,
+            notes,
+            state_dir,
+            label_settings(),
+        )
     if output == "json":
         from closeknit.render.json_output import to_json
         from closeknit.render.plan_json import plan_document
 
         click.echo(to_json(plan_document(plan)))
+    elif output == "svg":
+        from closeknit.placement.report import occupancy_of
+        from closeknit.render.svg import machine_svg
+
+        click.echo(machine_svg(plan.ledger.policy.machine, occupancy_of(plan.ledger)))
     else:
         from closeknit.render.plan_text import plan_lines
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 
+from closeknit.gpu.stock import Request
 from closeknit.model.gpu_claim import Order, Orders
 from closeknit.model.pod import Container, Pod, Role
 
@@ -19,6 +20,10 @@ _TILES = re.compile(r"(card[0-9]{1,5}):(gt[0-9]{1,3}(?:\+gt[0-9]{1,3})*)")
 class _Entry(msgspec.Struct):
     address: str
     tiles: list[Annotated[int, msgspec.Meta(ge=0, lt=1000)]] | None = None
+
+
+def make_request(pod: Pod, container: Container, resource: str) -> Request:
+    return Request(pod, container, resource, read_orders(pod, container))
 
 
 def read_orders(pod: Pod, container: Container) -> Orders:

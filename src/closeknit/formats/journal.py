@@ -63,6 +63,7 @@ class _Put(Struct, tag="put", kw_only=True, omit_defaults=True):
     resources: _Resources
     cgroup: _Cgroup
     hints: tuple[tuple[HintKind, str, str], ...] = ()  # the kind, source and CPUs
+    gpus: tuple[str, ...] = ()
     pool: str
     sharing: Sharing
     millicores: _Amount = 0
@@ -169,6 +170,7 @@ def _stored(placed: Placed) -> _Put:
             cgroup.oom_score_adj,
         ),
         hints=tuple((hint.kind, hint.source, str(hint.cpus)) for hint in workload.hints),
+        gpus=workload.gpus,
         pool=placement.pool,
         sharing=placement.sharing,
         millicores=placement.millicores,
@@ -193,6 +195,7 @@ def _placed(put: _Put) -> Placed:
         resources=Resources(**msgspec.structs.asdict(put.resources)),
         cgroup=Cgroup(**msgspec.structs.asdict(put.cgroup)),
         hints=tuple(DeviceHint(kind, name, IdSet.parse(cpus)) for kind, name, cpus in put.hints),
+        gpus=put.gpus,
     )
     placement = Placement(
         pool=put.pool,

@@ -34,6 +34,8 @@ _MACHINE = {
         "scaling_available_frequencies scaling_driver scaling_governor scaling_available_governors "
         "energy_performance_preference energy_performance_available_preferences"
     ),
+    f"{sysfs.CPU_DIR}/cpufreq": "boost",
+    f"{sysfs.CPU_DIR}/intel_pstate": "no_turbo",
     f"{_CPU}/acpi_cppc": "nominal_freq",
     f"{_CPU}/cpuidle/state[0-9]*": "name disable",
     f"{UNCORE_DIR}/[pu]*": (

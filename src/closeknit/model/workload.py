@@ -46,6 +46,12 @@ class Workload(Struct, frozen=True, kw_only=True):
     pod_labels: Mapping[str, str] = field(default_factory=dict)
     wishes: Wishes = Wishes()
     hints: tuple[DeviceHint, ...] = ()
+    gpus: tuple[str, ...] = ()  # cardN
+
+    @property
+    def is_hold(self) -> bool:
+        """It stands in for a container that the runtime has yet to create."""
+        return not self.pod_id
 
     @property
     def title(self) -> str:

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from closeknit.model.nri_handler import NriHandler, Updates
+from closeknit.model.traffic import Traffic
 from closeknit.nri import api
 from closeknit.nri.link import Link
 from closeknit.nri.session import TOPIC, Session, SynchronizeError
@@ -25,6 +26,7 @@ class NriPlugin:
     def __init__(self, socket: Path, name: str, index: str, handler: NriHandler) -> None:
         self._socket, self._name, self._index, self._handler = socket, name, index, handler
         self._session: Session | None = None
+        self.traffic = Traffic()
 
     @property
     def synchronized(self) -> bool:
@@ -67,7 +69,8 @@ class NriPlugin:
 
     async def _connect_and_serve(self) -> None:
         reader, writer = await asyncio.open_unix_connection(self._socket)
-        self._session = Session(Link(reader, writer, api.PLUGIN, api.RUNTIME), self._handler)
+        link = Link(reader, writer, api.PLUGIN, api.RUNTIME)
+        self._session = Session(link, self._handler, self.traffic)
         try:
             await self._session.run(self._name, self._index)
         finally:

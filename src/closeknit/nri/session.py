@@ -1,10 +1,12 @@
 """One connection's life: it registers, and turns the runtime's calls into a handler's."""
 
 import logging
+import time
 
 from closeknit.model import wording
 from closeknit.model.nri_handler import NriHandler, Updates
 from closeknit.model.runtime import RuntimeContainer
+from closeknit.model.traffic import Traffic
 from closeknit.model.workload import NotPlacedError
 from closeknit.nri import api, decode, encode
 from closeknit.nri.api import Event
@@ -27,8 +29,8 @@ class SynchronizeError(Exception):
 
 
 class Session:
-    def __init__(self, link: Link, handler: NriHandler) -> None:
-        self._link, self._handler = link, handler
+    def __init__(self, link: Link, handler: NriHandler, traffic: Traffic) -> None:
+        self._link, self._handler, self._traffic = link, handler, traffic
         self._census = Census()
         self._outbox = Outbox()
         self._runtime = "the runtime"
@@ -48,23 +50,28 @@ class Session:
         try:
             await self.pusher.run()
         finally:
+            if self.synchronized:
+                self._traffic.disconnected()
             self.synchronized = False  # at once: nobody would answer a later push
 
     async def _answer(self, method: str, payload: bytes) -> bytes:
         if method not in ("Configure", "Synchronize", "StateChange", *Event.__members__):
             raise StatusError(api.UNIMPLEMENTED, f"no method {method}")
+        started = time.perf_counter()
         try:
             return await self._dispatch(method, payload)
         except Exception as error:
             if method == "Synchronize":
                 raise SynchronizeError(repr(error)) from error
             if isinstance(error, NotPlacedError) and method in _REFUSABLE:
+                self._traffic.refusals += 1
                 raise StatusError(api.UNKNOWN, str(error)) from None
             once = {"topic": (TOPIC, method)}
             log.exception("%s failed, and goes on without us: %r", method, error, extra=once)
             return b""
         finally:
             self.pusher.look_again()
+            self._traffic.replies[method].add(time.perf_counter() - started)
 
     async def _dispatch(self, method: str, payload: bytes) -> bytes:
         if method == "Configure":
@@ -99,6 +106,7 @@ class Session:
         updates = await self._handler.synchronize(containers)
         reply = self._outbox.reply(updates, pb.SynchronizeResponse.UPDATES_FIELD_NUMBER)
         self.synchronized = True
+        self._traffic.connected()
         found, news = wording.count(len(containers), "container"), {"topic": TOPIC, "repeat": True}
         log.info("Synchronized with %s, which has %s", self._runtime, found, extra=news)
         return reply

@@ -3,24 +3,27 @@
 So there is no separate dry run: an offer is a decision whose ledger the caller does not keep.
 """
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
 
 from closeknit.model.idset import NodeSet
 from closeknit.model.policy import SchedulingClass
 from closeknit.model.workload import NotPlacedError, Placed, Sharing, Workload
 from closeknit.placement import zones
 from closeknit.placement.cpu_classes import check_class
-from closeknit.placement.demand import Anchor, anchor_of, demand_of, hinted_cpus
+from closeknit.placement.demand import Anchor, Demand, GpuSite, anchor_of, demand_of, hinted_cpus
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.place import is_cold, place
 from closeknit.placement.policy import Policy
 
 
-def admit(ledger: Ledger, workload: Workload) -> Ledger:
+def admit(ledger: Ledger, workload: Workload, sites: Sequence[GpuSite] = ()) -> Ledger:
     """Raise NotPlacedError if it cannot be placed. A restarted container gets its CPUs again."""
     if workload.wishes.errors:
         raise NotPlacedError(workload.wishes.errors[0].rstrip("."))
-    demand = demand_of(ledger.policy, workload)
+    demand = _demand_among(ledger, workload, sites)
     check_class(ledger.policy, workload, demand.exclusive > 0)
     draft = ledger.copy()
     earlier = workload.id if workload.id in draft.placed else draft.earlier_instance(workload)
@@ -30,14 +33,27 @@ def admit(ledger: Ledger, workload: Workload) -> Ledger:
     return place(draft, workload, demand, before)
 
 
-def resize(ledger: Ledger, workload: Workload) -> Ledger:
+def resize(ledger: Ledger, workload: Workload, sites: Sequence[GpuSite] = ()) -> Ledger:
     """It keeps what it can of its CPUs. If it no longer fits, raise NotPlacedError."""
     draft = ledger.copy()
     before = draft.remove(workload.id)
     if workload.resources == before.workload.resources:
         draft.add(Placed(workload, before.placement))
         return draft
-    return place(draft, workload, demand_of(ledger.policy, workload), before)
+    return place(draft, workload, _demand_among(ledger, workload, sites), before)
+
+
+def _demand_among(ledger: Ledger, workload: Workload, sites: Sequence[GpuSite]) -> Demand:
+    """One with no GPU keeps off the CPUs beside idle GPUs, then beside those with a share free."""
+    demand = demand_of(ledger.policy, workload)
+    if workload.gpus or not sites:
+        return demand
+    users = Counter(card for placed in ledger.placed.values() for card in placed.workload.gpus)
+    idle = open_ = 0
+    for site in sites:
+        idle |= site.cpus if not users[site.card] else 0
+        open_ |= site.cpus if users[site.card] < site.shares else 0
+    return replace(demand, keep_off=(idle, open_)) if open_ else demand
 
 
 def release(ledger: Ledger, container_ids: Iterable[str]) -> Ledger:

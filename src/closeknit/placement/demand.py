@@ -25,6 +25,12 @@ class Anchor(IntEnum):
     FIXED = 2  # by strict hints
 
 
+class GpuSite(Struct, frozen=True):
+    card: str
+    cpus: int  # near it
+    shares: int
+
+
 class Demand(Struct, frozen=True, kw_only=True):
     sharing: Sharing
     exclusive: int = 0
@@ -33,13 +39,14 @@ class Demand(Struct, frozen=True, kw_only=True):
     full_cores: bool = False
     priority: Priority = Priority.NONE
     cpu_class: str | None = None
+    keep_off: tuple[int, ...] = ()  # CPUs to leave to others, each set holding the one before
     because: str
 
 
 def demand_of(policy: Policy, workload: Workload) -> Demand:
     wishes, settings, cpu = workload.wishes, policy.settings, workload.resources.cpu
     if wishes.preserve_cpus:
-        return Demand(sharing=Sharing.PRESERVED, because="Its CPUs are left alone (cpu.preserve).")
+        return Demand(sharing=Sharing.PRESERVED, because="Its CPUs are left alone.")
     if _said_or(wishes.reserved_cpus, policy.is_reserved_namespace(workload.namespace)):
         reason = "it asks to" if wishes.reserved_cpus else f"it is in {workload.namespace}"
         because = f"It runs on the reserved CPUs, because {reason}."

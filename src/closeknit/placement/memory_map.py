@@ -49,6 +49,9 @@ class MemoryMap:
         """The nodes of these CPUs, and those without CPUs that are nearest to them."""
         return NodeSet.of(node for node, served in self._served_by.items() if served & cpus).bits
 
+    def cpus_near(self, node: int | None) -> int:
+        return 0 if node is None else self._served_by.get(node, 0)
+
     def _cpus_of(self, zone: int) -> int:
         return sum(self._nodes[node].cpus.bits for node in NodeSet(zone))
 

@@ -1,80 +1,149 @@
-"""Places whole pods from their manifests, as the daemon would when the runtime creates them."""
+"""Places whole pods from their manifests, as the daemons would when the pods arrive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from closeknit.model.idset import CpuSet, NodeSet
-from closeknit.model.pod import Pod, Role
-from closeknit.model.workload import NotPlacedError, Placed, Workload
-from closeknit.placement import decide
+from closeknit.gpu.fractions.booking import book, check_distinct, environment
+from closeknit.gpu.fractions.choosing import choose, follow_orders
+from closeknit.gpu.fractions.portions import gpu_counts
+from closeknit.gpu.pools import pool_named
+from closeknit.gpu.resources import name_nodes_in_environment
+from closeknit.gpu.settings import NAMESPACE
+from closeknit.gpu.stock import Request, Stock
+from closeknit.model.devices import Choice, Grant, NotGrantedError
+from closeknit.model.gpu_claim import Claim
+from closeknit.model.pod import Container, Pod, Role
+from closeknit.model.workload import NotPlacedError, Workload
+from closeknit.placement import decide, joint
+from closeknit.placement.demand import GpuSite
 from closeknit.placement.ledger import Ledger
-from closeknit.placement.pinning import pinning_of
+from closeknit.placement.report import ContainerPlan, PodPlan, describe
+
+_NOT_GPUS = ("millicores", "memory.max", "tiles", "monitoring", "i915_monitoring", "xe_monitoring")
 
 
-class ContainerPlan(Struct, frozen=True, kw_only=True):
-    name: str
-    pool: str
-    cpus: CpuSet
-    exclusive_cpus: CpuSet
-    mems: NodeSet
-    cpu_class: str | None
-    gpus: tuple[str, ...] = ()
+class NodeState(Struct, frozen=True):
+    ledger: Ledger
+    claims: tuple[Claim, ...] = ()
+
+
+class _Arrival(Struct, frozen=True):
+    workload: Workload
     env: dict[str, str]
-    why: tuple[str, ...]
-    unmet: tuple[str, ...]
+    ledger_then: Ledger | None  # for an init container, which is gone by the end
 
 
-class PodPlan(Struct, frozen=True, kw_only=True):
-    name: str
-    placed: bool
-    error: str | None = None
-    containers: tuple[ContainerPlan, ...] = ()
+class Planner(Struct, frozen=True):
+    stock: Stock
+    workloads_of: Callable[[Pod], Mapping[str, Workload]]  # by container
+    make_request: Callable[[Pod, Container, str], Request]
+    together: bool  # as the agent decides; otherwise as the two separate daemons do
 
+    def plan(self, state: NodeState, pods: Sequence[Pod]) -> tuple[NodeState, list[PodPlan]]:
+        """Containers are shown as they end up, and init containers as they were when they ran."""
+        outcomes: list[str | list[_Arrival]] = []
+        for pod in pods:
+            try:
+                state, arrivals = self.admit(state, pod)
+                outcomes.append(arrivals)
+            except (NotPlacedError, NotGrantedError) as error:
+                outcomes.append(f"{error}.")
+        return state, [
+            PodPlan(name=pod.name, placed=False, error=outcome)
+            if isinstance(outcome, str)
+            else PodPlan(
+                name=pod.name, placed=True, containers=tuple(_show(state, one) for one in outcome)
+            )
+            for pod, outcome in zip(pods, outcomes, strict=True)
+        ]
 
-def plan_pods(
-    ledger: Ledger, pods: Sequence[Pod], workloads_of: Callable[[Pod], Sequence[Workload]]
-) -> tuple[Ledger, list[PodPlan]]:
-    """Containers are shown as they end up, and init containers as they were when they ran."""
-    outcomes: list[str | list[tuple[Ledger | None, str]]] = []
-    for pod in pods:
-        draft, ran = ledger, list[tuple[Ledger | None, str]]()
-        try:
-            for container, workload in zip(pod.containers, workloads_of(pod), strict=True):
-                draft = decide.admit(draft, workload)
-                ran.append((draft if container.role is Role.INIT else None, workload.id))
-                if container.role is Role.INIT:
-                    draft = decide.release(draft, [workload.id])
-        except NotPlacedError as error:
-            outcomes.append(f"closeknit cannot place {workload.title}: {error}.")
-        else:
-            ledger = draft
-            outcomes.append(ran)
-    return ledger, [
-        PodPlan(name=pod.name, placed=False, error=outcome)
-        if isinstance(outcome, str)
-        else PodPlan(
-            name=pod.name,
-            placed=True,
-            containers=tuple(
-                describe(then or ledger, (then or ledger).placed[id_]) for then, id_ in outcome
-            ),
+    def admit(self, state: NodeState, pod: Pod) -> tuple[NodeState, list[_Arrival]]:
+        """Raise NotPlacedError or NotGrantedError; the state is then as it was."""
+        ledger, claims, arrivals = state.ledger, list(state.claims), []
+        workloads = self.workloads_of(pod)
+        sites: tuple[GpuSite, ...] = (
+            joint.sites_of(ledger.policy, self.stock) if self.together else ()
         )
-        for pod, outcome in zip(pods, outcomes, strict=True)
-    ]
+        for container in pod.containers:
+            workload, env = workloads[container.name], dict[str, str]()
+            self._check_offered(container)
+            for resource in gpu_counts(container, self.stock.resources):
+                request = self.make_request(pod, container, resource)
+                user = joint.final_user(request)
+                ids = self._choose(
+                    ledger, claims, request, workload if user is container else workloads[user.name]
+                )
+                claims.append(book(self.stock, claims, request, ids))
+                env = self._environment(request, claims[-1]) | env
+                workload = joint.with_gpus(
+                    ledger.policy, workload, filter(None, map(self.stock.gpu_of, ids))
+                )
+            try:
+                ledger = decide.admit(ledger, workload, sites)
+            except NotPlacedError as error:
+                raise NotPlacedError(f"closeknit cannot place {workload.title}: {error}") from None
+            arrivals.append(
+                _Arrival(workload, env, ledger if container.role is Role.INIT else None)
+            )
+            if container.role is Role.INIT:
+                ledger = decide.release(ledger, [workload.id])
+        return NodeState(ledger, tuple(claims)), arrivals
+
+    def _check_offered(self, container: Container) -> None:
+        ours = {pool.name for pool in self.stock.settings.pools}
+        for name, count in container.limits.items():
+            namespace, _, short = name.partition("/")
+            is_gpu = name in ours or (namespace == NAMESPACE and short not in _NOT_GPUS)
+            if count and is_gpu and name not in self.stock.resources:
+                raise NotGrantedError(f"This node offers no {name}")
+
+    def _choose(
+        self, ledger: Ledger, claims: list[Claim], request: Request, user: Workload
+    ) -> list[str]:
+        stock, size = self.stock, request.container.limits[request.resource]
+        held = [claim for claim in claims if claim.key.resource == request.resource]
+        own = [claim for claim in held if claim.key.pod_uid == request.pod.uid]
+        # The kubelet hands on what the pod's init containers had.
+        reusable = {id_ for claim in own for id_ in claim.ids}
+        reusable -= {id_ for claim in own if claim.role is not Role.INIT for id_ in claim.ids}
+        must, busy = sorted(reusable)[:size], {id_ for claim in held for id_ in claim.ids}
+        free = [id_ for id_ in stock.resources[request.resource].positions if id_ not in busy]
+        if len(must) + len(free) < size:
+            raise NotGrantedError(
+                f"{request.title} needs {size} of {request.resource}, and {len(free)} are free"
+            )
+        choice, chooser = (
+            Choice([*must, *free], must, size),
+            partial(choose, stock, claims, request),
+        )
+        ids = follow_orders(stock, claims, request, choice)
+        if ids is None:
+            ids = (
+                joint.choose_gpus(ledger, stock, user, choice, chooser)
+                if self.together
+                else chooser(choice)
+            )
+        ids = list(dict.fromkeys([*ids, *free]))[:size]
+        if pool_named(request.resource, stock.settings).distinct:
+            check_distinct(stock, ids, request.resource)
+        return ids
+
+    def _environment(self, request: Request, claim: Claim) -> dict[str, str]:
+        resource = self.stock.resources[request.resource]
+        grant = Grant.of(resource.devices[resource.positions[id_]] for id_ in claim.ids)
+        hierarchy = next(
+            (one for one in request.container.tile_hierarchy if isinstance(one, str)), None
+        )
+        return name_nodes_in_environment(resource, grant).env | environment(
+            self.stock, request, claim, hierarchy
+        )
 
 
-def describe(ledger: Ledger, placed: Placed) -> ContainerPlan:
-    """What is not pinned is shown as the whole machine."""
-    policy, placement, pinning = ledger.policy, placed.placement, pinning_of(ledger, placed)
-    return ContainerPlan(
-        name=placed.workload.name,
-        pool=placement.pool,
-        cpus=pinning.cpus or policy.machine.cpus,
-        exclusive_cpus=placement.exclusive if pinning.cpus else CpuSet(),
-        mems=pinning.mems or NodeSet(policy.memory.everything),
-        cpu_class=placement.cpu_class,
-        env={},
-        why=placement.why + placement.unmet,
-        unmet=placement.unmet,
+def _show(state: NodeState, arrival: _Arrival) -> ContainerPlan:
+    ledger = arrival.ledger_then or state.ledger
+    return replace(
+        describe(ledger, ledger.placed[arrival.workload.id], state.claims), env=arrival.env
     )

@@ -28,6 +28,8 @@ class Rank(NamedTuple):
     stays: int
     class_room: bool
     memory_spills: bool
+    beside_gpus: int
+    moves_sharers: bool
     memory_nodes: int
     memory_kinds: int
     priority: bool
@@ -54,6 +56,8 @@ SHORTCOMINGS = {
     "stays": "not where it is now",
     "class_room": "no room for its CPU class",
     "memory_spills": "too little memory free",
+    "beside_gpus": "beside a free GPU",
+    "moves_sharers": "would move other containers to a wider pool",
     "memory_nodes": "more NUMA nodes",
     "memory_kinds": "lacks a kind of memory that it wants",
     "priority": "too few CPUs of its priority",
@@ -167,7 +171,9 @@ class Ranker:
             uproots=anchor is Anchor.FIXED and not by_devices,
             affinity=-pull if wishes.affinity else 0,
             devices=closeness if by_devices else (0, 0),
-            displaces=anchor is not Anchor.LOOSE,
+            # Keeping CPUs for a GPU is worth moving those who have no ties.
+            displaces=anchor
+            > (Anchor.DRAWN if demand.keep_off and demand.exclusive else Anchor.LOOSE),
             mounts=closeness,
             isolation=no_isolation,
             colocation=-pull,
@@ -176,6 +182,8 @@ class Ranker:
             stays=self._staying(pool),
             class_room=self._needs_room and not any(suits),
             memory_spills=zone != home,
+            beside_gpus=sum(bool(pool.cpus & cpus) for cpus in demand.keep_off),
+            moves_sharers=anchor is not Anchor.LOOSE,
             memory_nodes=zone.bit_count(),
             memory_kinds=(home & ~self._policy.memory.near(pool.cpus)).bit_count(),
             priority=(supply & preferred).bit_count() < demand.exclusive,

@@ -36,6 +36,9 @@ def steer(ledger: Ledger, picker: Picker, workload: Workload, demand: Demand, ha
         missing = take(missing, near)
     if near and workload.wishes.strict_hints:
         return not missing
+    for cpus in () if had else reversed(demand.keep_off):
+        if picker.capacity(~cpus) >= missing:
+            missing = take(missing, ~cpus)
     return not take(missing, _ANY)
 
 

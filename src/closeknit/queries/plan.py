@@ -1,30 +1,42 @@
 """Works out offline what closeknit's own policy will do with some pods."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from closeknit.formats import journal
+from closeknit.formats import gpu_claims, journal
+from closeknit.formats.agent_config import decode_agent_config
+from closeknit.formats.documents import decode_documents
+from closeknit.formats.gpu_orders import make_request
 from closeknit.formats.pods import decode_pods
-from closeknit.formats.policy_config import decode_policy
+from closeknit.gpu.labels import LabelSettings, bookable_memory
+from closeknit.gpu.resources import build_resources
+from closeknit.gpu.settings import GpuSettings
+from closeknit.gpu.stock import Stock
+from closeknit.gpu.verdicts import judge
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.root import Root, open_root
 from closeknit.model import node_paths
-from closeknit.model.pod import CPU, MEMORY, Container, Pod, huge_pages_name
-from closeknit.model.runtime import RuntimeContainer, RuntimePod
+from closeknit.model.gpu_claim import Claim
+from closeknit.model.machine import Machine
+from closeknit.model.pod import Pod
+from closeknit.model.policy import PolicySettings
 from closeknit.model.wishes import Wishes
-from closeknit.model.workload import Placed, Resources, Workload
+from closeknit.model.workload import Placed, Workload
 from closeknit.placement.adopt import Running, adopt
-from closeknit.placement.cgroups import cgroup_for
 from closeknit.placement.ledger import Ledger
-from closeknit.placement.planning import PodPlan, plan_pods
+from closeknit.placement.planning import NodeState, Planner
 from closeknit.placement.policy import Policy
+from closeknit.placement.report import PodPlan
 from closeknit.queries.pod_files import limit_pods, require_pods
 from closeknit.services.cpu_policy.setup import policy_on
-from closeknit.services.cpu_policy.workloads import workload_of
+from closeknit.services.cpu_policy.workloads import workloads_of_pod
+
+_HANDS_OFF = PolicySettings(reserved=1, pin_cpu=False, pin_memory=False)
+_NO_SIZING = LabelSettings()
 
 
 class Plan(Struct, frozen=True):
@@ -51,19 +63,46 @@ def make_plan(
     pods: Sequence[Pod],
     notes: list[str],
     state_folder: str | None = None,
+    sizing: LabelSettings = _NO_SIZING,
 ) -> Plan:
     limit_pods(len(pods))
-    settings, warnings = decode_policy(config, where)
-    notes += warnings
-    policy = policy_on(root, discover_machine(root), settings, where)
-    notes += policy.classes.warnings if policy.classes else ()
+    settings, warnings = decode_agent_config(config, where)
+    machine = discover_machine(root)
+    policy = policy_on(root, machine, settings.cpu_policy or _HANDS_OFF, where)
+    notes += [*warnings, *(policy.classes.warnings if policy.classes else ())]
     residents = _residents(root, state_folder)
     adoption = adopt(policy, [_as_running(one) for one in residents.values()], residents)
     for container_id in (*adoption.moved, *adoption.homeless):
         title = residents[container_id].workload.title
         notes.append(f"Under this configuration {title} cannot keep the CPUs that it has.")
+    # A TopologyAwarePolicy is nri-policy's, which has no say in the choice of GPUs.
+    is_agents = not any(document["kind"].value for document in decode_documents(config, where))
+    planner = Planner(
+        stock_of(machine, settings.gpu, sizing),
+        partial(workloads_of_pod if settings.cpu_policy else _left_alone, policy),
+        make_request,
+        together=is_agents and settings.cpu_policy is not None,
+    )
     pods = [replace(pod, uid=f"planned-{number}") for number, pod in enumerate(pods)]
-    return Plan(*plan_pods(adoption.ledger, pods, partial(_workloads, policy)))
+    state, plans = planner.plan(NodeState(adoption.ledger, _claims(root)), pods)
+    return Plan(state.ledger, plans)
+
+
+def stock_of(machine: Machine, settings: GpuSettings | None, sizing: LabelSettings) -> Stock:
+    if settings is None:
+        return Stock(GpuSettings())
+    verdicts = judge(machine.gpus, settings)
+    offered = [verdict.gpu for verdict in verdicts if verdict.offered]
+    return Stock(
+        settings, build_resources(verdicts, settings, None), bookable_memory(offered, sizing)
+    )
+
+
+def _left_alone(policy: Policy, pod: Pod) -> Mapping[str, Workload]:
+    wishes = Wishes(preserve_cpus=True, preserve_memory=True, hint_kinds=frozenset())
+    return {
+        name: replace(one, wishes=wishes) for name, one in workloads_of_pod(policy, pod).items()
+    }
 
 
 def _as_running(resident: Placed) -> Running:
@@ -78,48 +117,6 @@ def _residents(root: Root, state_folder: str | None) -> dict[str, Placed]:
     return journal.decode(content, f"{root.name.rstrip('/')}{path}") if content else {}
 
 
-def _workloads(policy: Policy, pod: Pod) -> list[Workload]:
-    """By way of cgroup settings, so that a plan has the daemon's rounding and estimates too."""
-    sandbox = RuntimePod(
-        id=pod.uid,
-        uid=pod.uid,
-        name=pod.name,
-        namespace=pod.namespace,
-        qos=pod.qos,
-        labels=pod.labels,
-        annotations=pod.annotations,
-    )
-    return [
-        workload_of(
-            policy,
-            RuntimeContainer(
-                id=f"{pod.uid}/{one.name}",
-                name=one.name,
-                pod=sandbox,
-                labels=_kubelet_labels(pod, one),
-                cgroup=cgroup_for(_resources(policy, pod, one), pod.qos, policy.memory.total_bytes),
-            ),
-        )
-        for one in pod.containers
-    ]
-
-
-def _kubelet_labels(pod: Pod, container: Container) -> dict[str, str]:
-    return {
-        "io.kubernetes.container.name": container.name,
-        "io.kubernetes.pod.name": pod.name,
-        "io.kubernetes.pod.namespace": pod.namespace,
-    }
-
-
-def _resources(policy: Policy, pod: Pod, container: Container) -> Resources:
-    """A container with no limit of its own is given its pod's."""
-    requests, limits = container.requests, {**pod.pod_limits, **container.limits}
-    pages = {size: limits.get(huge_pages_name(size), 0) for size in policy.memory.page_sizes}
-    return Resources(
-        cpu=requests.get(CPU, 0),
-        cpu_limit=limits.get(CPU, 0),
-        memory=requests.get(MEMORY, 0),
-        memory_limit=limits.get(MEMORY, 0),
-        huge_pages={size: amount for size, amount in pages.items() if amount},
-    )
+def _claims(root: Root) -> tuple[Claim, ...]:
+    content = root.look().read(path := f"{node_paths.GPU_STATE_DIR}/{gpu_claims.NAME}")
+    return tuple(gpu_claims.decode(content, f"{root.name.rstrip('/')}{path}")) if content else ()

@@ -6,11 +6,13 @@ from msgspec import UNSET
 
 from closeknit.formats import (
     devices_file,
+    gpu_claims,
     journal,
     kubelet_config,
     kubelet_state,
     snapshot_manifest,
     speed_select,
+    surroundings_file,
     versioned,
 )
 from closeknit.host.atomic import replace_file
@@ -26,6 +28,7 @@ from closeknit.model import node_paths
 from closeknit.model.errors import InputError
 from closeknit.model.node_paths import KubeletPaths
 from closeknit.queries.kubelet_node import KubeletFacts, read_kubelet
+from closeknit.queries.surroundings import read_surroundings
 
 _CURE = "Name a file in a folder that exists and that you may write to"
 
@@ -61,7 +64,12 @@ def copy_node(root: Root, paths: KubeletPaths) -> tuple[Tree, list[str]]:
     backend = open_speed_select(root)
     if backend and (domains := describe(backend, discover_machine(root), notes)):
         tree.add_file(speed_select.PATH, speed_select.encode(domains))
-    _add_placements(tree, root, notes)
+    for folder in (node_paths.AGENT_STATE_DIR, node_paths.POLICY_STATE_DIR):
+        _add_placements(tree, root, folder, notes)
+    # A sample has no sockets or processes, and a record of their absence would say nothing.
+    if root.on_disk or root.look().resolve(surroundings_file.PATH):
+        around = read_surroundings(root, paths)
+        tree.add_file(surroundings_file.PATH, surroundings_file.encode(around))
     manifest = snapshot_manifest.Manifest(
         gpu_memory_bytes=memory, kubelet_unread=UNSET if facts else True
     )
@@ -69,11 +77,13 @@ def copy_node(root: Root, paths: KubeletPaths) -> tuple[Tree, list[str]]:
     return tree, notes
 
 
-def _add_placements(tree: Tree, root: Root, notes: list[str]) -> None:
-    path = f"{node_paths.POLICY_STATE_DIR}/{journal.NAME}"
+def _add_placements(tree: Tree, root: Root, folder: str, notes: list[str]) -> None:
+    path = f"{folder}/{journal.NAME}"
     try:
         if content := root.look().read(path):
             tree.add_file(path, journal.encode(journal.decode(content, path).values()))
+        if content := root.look().read(path := f"{node_paths.GPU_STATE_DIR}/{gpu_claims.NAME}"):
+            tree.add_file(path, gpu_claims.encode(gpu_claims.decode(content, path)))
     except InputError as error:
         notes.append(f"{error} To plan, the snapshot will look like an empty node.")
 

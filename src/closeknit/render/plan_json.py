@@ -1,6 +1,6 @@
 """A plan as JSON. Keys are promised, so each is spelt out here."""
 
-from closeknit.placement.planning import ContainerPlan, PodPlan
+from closeknit.placement.report import ContainerPlan, PodPlan
 from closeknit.queries.plan import Plan
 from closeknit.render.class_settings import class_documents
 

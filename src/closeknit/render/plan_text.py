@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from closeknit.model import wording
-from closeknit.placement.planning import ContainerPlan, PodPlan
+from closeknit.placement.report import ContainerPlan, PodPlan, occupancy_of
 from closeknit.queries.plan import Plan
 from closeknit.render.class_settings import class_table
 from closeknit.render.cpu_map import cpu_map
@@ -18,8 +17,8 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         yield ""
     for pod in plan.pods:
         yield from (*pod_lines(pod), "")
-    yield styled(f"{wording.count(len(policy.machine.cpus), 'CPU')}, by core:", BOLD)
-    yield from cpu_map(plan.ledger)
+    if policy.settings.pin_cpu:
+        yield from cpu_map(policy.machine, occupancy_of(plan.ledger))
     yield from class_table(plan.ledger)
 
 

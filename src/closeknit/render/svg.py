@@ -9,10 +9,21 @@ from closeknit.model.idset import CpuSet
 from closeknit.model.machine import CoreKind, Machine, NumaNode
 from closeknit.model.occupancy import Occupancy
 from closeknit.render import hardware
-from closeknit.render.svg_boxes import GAP, PAD, Box, document, flow, framed, label, row, stack
+from closeknit.render.svg_boxes import (
+    GAP,
+    PAD,
+    Box,
+    document,
+    flow,
+    framed,
+    label,
+    outlined,
+    row,
+    stack,
+)
 from closeknit.render.svg_legend import CELL_WIDTH, Legend, chip, cpu_list
 
-_CORE_GAP = 3
+_CORE_GAP = 4
 _MOST_CORES_IN_A_ROW = 16
 _NODE_ROOM = _MOST_CORES_IN_A_ROW * (CELL_WIDTH + _CORE_GAP) - _CORE_GAP
 _GPU_ROOM = (_NODE_ROOM - GAP) // 2 - 2 * PAD
@@ -56,8 +67,8 @@ class _Drawing:
         cpus = CpuSet.union(package.cpus for package in machine.packages if package.id in ids)
         nodes = [self._node(node) for node in machine.numa_nodes if node.cpus & cpus]
         if strays := cpus - CpuSet.union(node.cpus for node in machine.numa_nodes):
-            nodes.append(self._panel("Node unknown", "", strays, ()))
-        title = f"Socket{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}"
+            nodes.append(self._panel("NUMA node unknown", "", strays, ()))
+        title = f"Socket {ids[0]}" if len(ids) == 1 else wording.count(len(ids), "socket")
         cores = wording.count(sum(core.package in ids for core in machine.cores), "core")
         return framed(stack([_heading(title, cores), flow(nodes, room)], 4), *_SOCKET)
 
@@ -66,12 +77,12 @@ class _Drawing:
         yield from (self._node(node) for node in nodes if not node.cpus)
         for number, gpus in self._gpus.items():
             if number not in {node.id for node in nodes}:
-                title = "Node unknown" if number is None else f"Node {number}"
+                title = "NUMA node unknown" if number is None else f"NUMA node {number}"
                 yield self._panel(title, "", CpuSet(), gpus)
 
     def _node(self, node: NumaNode) -> Box:
         facts = ("" if node.cpus else "no CPUs, ") + hardware.memory_of(node)
-        return self._panel(f"Node {node.id}", facts, node.cpus, self._gpus.get(node.id, ()))
+        return self._panel(f"NUMA node {node.id}", facts, node.cpus, self._gpus.get(node.id, ()))
 
     def _panel(self, title: str, facts: str, cpus: CpuSet, gpus: Sequence[Gpu]) -> Box:
         cards = flow(map(self._gpu, gpus), _NODE_ROOM)
@@ -82,7 +93,7 @@ class _Drawing:
         hybrid = any(core.kind is CoreKind.EFFICIENT for core in self._machine.cores)
         for kind in CoreKind:
             cores = [
-                stack(map(self._legend.thread, core.cpus & cpus))
+                outlined(stack(map(self._legend.thread, core.cpus & cpus)))
                 for core in self._machine.cores
                 if core.kind is kind and core.cpus & cpus
             ]
@@ -91,7 +102,7 @@ class _Drawing:
             yield flow(cores, _NODE_ROOM, _CORE_GAP)
 
     def _gpu(self, gpu: Gpu) -> Box:
-        facts = [gpu.driver or "no driver"]
+        facts = [gpu.driver or "no driver found"]
         if gpu.memory_bytes:
             facts.append(wording.size(gpu.memory_bytes))
         if gpu.tiles > 1:

@@ -101,6 +101,11 @@ def framed(box: Box, fill: str, stroke: str, pad: int = PAD) -> Box:
     return Box(width, height, frame + _at(pad, pad, box))
 
 
+def outlined(box: Box) -> Box:
+    line = f'<rect width="{box.width}" height="{box.height}" fill="none" stroke="{FAINT}"/>'
+    return Box(box.width, box.height, box.markup + line)
+
+
 def document(box: Box, title: str) -> str:
     width, height = box.width + 4 * PAD, box.height + 4 * PAD
     return (

@@ -14,12 +14,24 @@ from closeknit.model import wording
 from closeknit.model.idset import CpuSet
 from closeknit.model.machine import Machine
 from closeknit.model.occupancy import Occupancy, Occupant
-from closeknit.render.svg_boxes import GAP, INK, Box, aligned, flow, label, row, stack, with_tip
+from closeknit.render.svg_boxes import (
+    GAP,
+    INK,
+    Box,
+    aligned,
+    flow,
+    label,
+    outlined,
+    row,
+    stack,
+    with_tip,
+)
 
 CELL_WIDTH = 28
 _CHIP_HEIGHT = 16
 _ENTRY_WIDTH = 330
 _MOST_NAMES = 6
+_MOST_FULL_ENTRIES = 30  # beyond that only names, with the rest in their tips
 # Light enough for dark text, and no grey: that is for the states.
 _COLOURS = (
     *("#7cc4f5", "#ffb45e", "#7fd8a4", "#f5a0c8", "#f3e164", "#b9a5f5"),
@@ -44,11 +56,11 @@ _UNAVAILABLE = Paint("not available", "n/a", "#1f2933", "#fff")
 
 
 def chip(paint: Paint) -> Box:
-    return _tile(paint, _CHIP_HEIGHT, _mark(paint, 12), paint.meaning)
+    return outlined(_tile(paint, _CHIP_HEIGHT, _mark(paint, 12), paint.meaning))
 
 
 def _tile(paint: Paint, height: int, text: str, tip: str) -> Box:
-    shape = f'<rect width="{CELL_WIDTH}" height="{height}" fill="{paint.fill}" stroke="#9aa5b1"/>'
+    shape = f'<rect width="{CELL_WIDTH}" height="{height}" fill="{paint.fill}" stroke="#c3cad2"/>'
     markup = f'{shape}<g text-anchor="middle" fill="{paint.ink}">{text}</g>'
     return with_tip(Box(CELL_WIDTH, height, markup), tip)
 
@@ -90,8 +102,11 @@ class Legend:
             for paint, cpus in self._states
             if cpus
         ]
-        owners = aligned([_entry(paint, owner) for paint, owner in self._owners])
-        return stack([flow(states, room), flow(owners, room), *self._sharers(room)], GAP)
+        brief = len(self._owners) > _MOST_FULL_ENTRIES
+        owners = aligned([_entry(paint, owner, brief) for paint, owner in self._owners])
+        return stack(
+            [flow(states, room), flow(owners, room, 4 if brief else GAP), *self._sharers(room)], GAP
+        )
 
     def _sharers(self, room: int) -> Iterator[Box]:
         pools = defaultdict(list)
@@ -136,12 +151,15 @@ def _states(machine: Machine, occupancy: Occupancy | None) -> list[tuple[Paint, 
     return states[::-1]
 
 
-def _entry(paint: Paint, owner: Occupant) -> Box:
+def _entry(paint: Paint, owner: Occupant, brief: bool) -> Box:
     facts = [*owner.gpus]
     if owner.exclusive_cpus:
         facts.append(cpu_list(owner.exclusive_cpus))
     if owner.shared_cpus:
         facts.append(f"shared {cpu_list(owner.shared_cpus)}")
     has, room = ", ".join(facts), _ENTRY_WIDTH - CELL_WIDTH
-    words = stack([label(owner.name, room, bold=True), label(has, room, size=10)])
+    if brief:
+        words = label(owner.name, room * 3 // 4, size=10)
+    else:
+        words = stack([label(owner.name, room, bold=True), label(has, room, size=10)])
     return row([chip(paint), with_tip(words, f"{owner.name}: {has}")], 5)

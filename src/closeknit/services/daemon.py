@@ -48,6 +48,27 @@ async def _until_signalled(services: Mapping[str, Service]) -> None:
             task.cancel()
 
 
+class Slot:
+    """Runs one set of services at a time. The old set has ended before the new one starts."""
+
+    def __init__(self) -> None:
+        self._wanted: Mapping[str, Service] = {}
+        self._replaced = asyncio.Event()
+
+    def replace(self, services: Mapping[str, Service]) -> None:
+        self._wanted = services
+        self._replaced.set()
+
+    async def run(self) -> None:
+        while True:
+            self._replaced.clear()
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(supervise(*item)) for item in self._wanted.items()]
+                await self._replaced.wait()
+                for task in tasks:
+                    task.cancel()
+
+
 async def supervise(name: str, service: Service) -> None:
     """Services deal with missing peers themselves. What arrives here is a fault of ours."""
     try:

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from closeknit.host.cdi import CdiFolder
 from closeknit.host.watch import FolderWatch
 from closeknit.kubelet.device_plugin.handlers import Hooks
 from closeknit.kubelet.device_plugin.manager import DevicePlugins
 from closeknit.model.devices import AfterAllocate, Prefer, Resource
+from closeknit.model.traffic import Traffic
 
 RESCAN_SECONDS = 15.0  # for what sends no event, such as VFs that go straight to vfio-pci
 _SETTLE_SECONDS = 0.005  # one device makes several nodes and links in a row
@@ -24,13 +25,14 @@ class DeviceKind(Struct, frozen=True, kw_only=True):
     cdi: CdiFolder | None = None
     prefer: Prefer | None = None
     after_allocate: AfterAllocate | None = None
+    traffic: Traffic = field(default_factory=Traffic)
 
 
 async def serve_devices(kind: DeviceKind, kubelet_folder: Path) -> None:
     # Both watches stand before the first look, so that nothing falls in between.
     with FolderWatch(kind.rescan_on) as devices, FolderWatch([kubelet_folder]) as kubelet:
         async with asyncio.TaskGroup() as tasks:
-            hooks = Hooks(kind.prefer, kind.after_allocate)
+            hooks = Hooks(kind.prefer, kind.after_allocate, kind.traffic)
             plugins = DevicePlugins(tasks, kubelet_folder, kind.namespace, hooks)
             tasks.create_task(_follow_kubelet(kubelet, plugins))
             if kind.rescan:

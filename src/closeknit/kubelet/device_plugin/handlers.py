@@ -2,23 +2,38 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from grpclib.const import Handler, Status
 from grpclib.exceptions import GRPCError
 from grpclib.server import Stream
-from msgspec import Struct
+from msgspec import Struct, field
 
 from closeknit.kubelet.device_plugin import api
 from closeknit.kubelet.proto import device_plugin_pb2 as pb
-from closeknit.model.devices import AfterAllocate, Choice, Device, Grant, NotGrantedError, Prefer, Resource
+from closeknit.model.devices import (
+    AfterAllocate,
+    Choice,
+    Device,
+    Grant,
+    NotGrantedError,
+    Prefer,
+    Resource,
+)
+from closeknit.model.traffic import Traffic
 
 log = logging.getLogger(__name__)
+
+_Request = TypeVar("_Request")
+_Reply = TypeVar("_Reply")
 
 
 class Hooks(Struct, frozen=True):
     prefer: Prefer | None = None
     after_allocate: AfterAllocate | None = None
+    traffic: Traffic = field(default_factory=Traffic)
 
 
 class Handlers:
@@ -40,9 +55,11 @@ class Handlers:
             changed = asyncio.Event()
             self._watchers.add(changed)
             self._unwatched.clear()
+            self._hooks.traffic.connected(self.resource.name)
             try:
                 await self._send_lists(stream, changed)
             finally:
+                self._hooks.traffic.disconnected(self.resource.name)
                 self._watchers.remove(changed)
                 if not self._watchers:
                     self._unwatched.set()
@@ -51,9 +68,28 @@ class Handlers:
         return (
             api.GET_OPTIONS.answered_by(self._get_options)
             | api.LIST_AND_WATCH.streamed_by(list_and_watch)
-            | api.GET_PREFERRED.answered_by(self._get_preferred)
-            | api.ALLOCATE.answered_by(self._allocate)
+            | api.GET_PREFERRED.answered_by(
+                self._timed("GetPreferredAllocation", self._get_preferred)
+            )
+            | api.ALLOCATE.answered_by(self._timed("Allocate", self._allocate))
         )
+
+    def _timed(
+        self, method: str, answer: Callable[[_Request], Awaitable[_Reply]]
+    ) -> Callable[[_Request], Awaitable[_Reply]]:
+        traffic = self._hooks.traffic
+
+        async def timed(request: _Request) -> _Reply:
+            started = time.perf_counter()
+            try:
+                return await answer(request)
+            except GRPCError:
+                traffic.refusals += 1
+                raise
+            finally:
+                traffic.replies[method].add(time.perf_counter() - started)
+
+        return timed
 
     def update(self, resource: Resource) -> None:
         """Wake the kubelet only for a change that it can see."""

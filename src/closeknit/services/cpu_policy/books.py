@@ -1,12 +1,14 @@
 """The current ledger, and all that must follow when it changes."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from closeknit.host.journal import Journal
 from closeknit.host.resource_files import ResourceFiles
-from closeknit.model.workload import Placed
+from closeknit.model.workload import NotPlacedError, Placed, Workload
+from closeknit.placement import decide
+from closeknit.placement.demand import GpuSite
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.pinning import exported, pinning_of, touched
 from closeknit.placement.policy import Policy
@@ -21,6 +23,8 @@ class Books:
         self.journal = Journal(state_folder)
         self.files = ResourceFiles(state_folder)
         self.courier = Courier(lambda: self.ledger)
+        self.sites: Sequence[GpuSite] = ()  # known only in the agent
+        self.on_unmet: Callable[[Placed, list[str]], None] = lambda *_: None
         self.listeners: list[Callable[[], None]] = []
         # Until the runtime has said what runs, the journal is all that is known.
         self.remembered: dict[str, Placed] | None = self.journal.load()
@@ -30,7 +34,12 @@ class Books:
         old, self.ledger = self.ledger, new
         if new is old:
             return
-        ids, gone = touched(old, new), old.placed.keys() - new.placed.keys()
+        ids = [id_ for id_ in touched(old, new) if not new.placed[id_].workload.is_hold]
+        gone = [
+            id_
+            for id_ in old.placed.keys() - new.placed.keys()
+            if not old.placed[id_].workload.is_hold
+        ]
         changed = [new.placed[id_] for id_ in ids if new.placed[id_] is not old.placed.get(id_)]
         self.journal.append(changed, gone)
         self.courier.check(ids)
@@ -39,16 +48,34 @@ class Books:
         for container_id in gone:
             self.courier.forget(container_id)
             self.files.remove(container_id)
+        self._tell_unmet(changed, old.placed)
         self._announce()
 
     def reopen(self, new: Ledger) -> None:
         """Start over from what Synchronize has shown."""
+        self._tell_unmet(new.placed.values(), self.remembered or self.ledger.placed)
         self.ledger, self.remembered = new, None
         self.journal.replace_all(new.placed.values())
         self.files.keep_only(new.placed)
         for container_id, placed in new.placed.items():
             self.files.update(container_id, exported(new, placed))
         self._announce()
+
+    def _tell_unmet(self, now: Iterable[Placed], before: Mapping[str, Placed]) -> None:
+        for placed in now:
+            known = old.placement.unmet if (old := before.get(placed.workload.id)) else ()
+            if notes := [note for note in placed.placement.unmet if note not in known]:
+                self.on_unmet(placed, notes)
+
+    def admitted(self, workload: Workload) -> Ledger:
+        """CPUs that are held for a container to come give way to one that is here."""
+        try:
+            return decide.admit(self.ledger, workload, self.sites)
+        except NotPlacedError:
+            holds = [id_ for id_, one in self.ledger.placed.items() if one.workload.is_hold]
+            if not holds:
+                raise
+            return decide.admit(decide.release(self.ledger, holds), workload, self.sites)
 
     def _announce(self) -> None:
         for listener in self.listeners:

@@ -72,7 +72,7 @@ class PolicyHandler:
             await self._pod_devices.ready()
         workload = self._hinted(workloads.workload_of(books.ledger.policy, container), container)
         try:
-            ledger = decide.admit(books.ledger, workload)
+            ledger = books.admitted(workload)
         except NotPlacedError as error:
             raise _refusal("place", workload, error) from None
         folder = books.files.create(container.id, exported(ledger, ledger.placed[container.id]))
@@ -93,7 +93,7 @@ class PolicyHandler:
             workload = workloads.resized(books.ledger.policy, placed.workload, wanted)
             if workload is not placed.workload:
                 try:
-                    books.commit(decide.resize(books.ledger, workload))
+                    books.commit(decide.resize(books.ledger, workload, books.sites))
                 except NotPlacedError as error:
                     raise _refusal("resize", workload, error) from None
                 asyncio.get_running_loop().call_soon(log_placement, books.ledger, container.id)

@@ -11,6 +11,7 @@ from closeknit.host.power.discovery import read_power
 from closeknit.host.power.writer import PowerWriter, has_originals
 from closeknit.host.root import Root
 from closeknit.model.idset import CpuSet
+from closeknit.model.machine import Machine
 from closeknit.model.power import Discrepancy, PowerHardware, WantedPower
 from closeknit.services.cpu_policy.books import Books
 
@@ -78,6 +79,17 @@ class Tuner:
         else:
             state = "as their classes want" if is_on else "back at their original settings"
             log.info("The CPUs are %s.", state, extra=once)
+
+
+def restore_originals(root: Root, machine: Machine, state_folder: Path) -> None:
+    """For when the whole policy is off. It blocks."""
+    if has_originals(state_folder):
+        problems = PowerWriter(root, read_power(root, machine), state_folder).restore()
+        log.log(
+            logging.WARNING if problems else logging.INFO,
+            "%s",
+            " ".join(describe(problems)) or "The CPUs are back at their original settings.",
+        )
 
 
 def describe(discrepancies: Sequence[Discrepancy]) -> list[str]:

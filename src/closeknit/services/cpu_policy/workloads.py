@@ -3,8 +3,9 @@
 from msgspec.structs import replace
 
 from closeknit.formats.annotations import read_stated_resources, read_wishes
-from closeknit.model.runtime import Cgroup, RuntimeContainer
-from closeknit.model.workload import Placed, Workload
+from closeknit.model.pod import CPU, MEMORY, Container, Pod, huge_pages_name
+from closeknit.model.runtime import Cgroup, RuntimeContainer, RuntimePod
+from closeknit.model.workload import Placed, Resources, Workload
 from closeknit.placement import cgroups
 from closeknit.placement.pinning import shares_of
 from closeknit.placement.policy import Policy
@@ -33,6 +34,7 @@ def workload_of(policy: Policy, container: RuntimeContainer) -> Workload:
         labels=container.labels,
         pod_labels=pod.labels,
         wishes=read_wishes(pod.annotations, container.name),
+        gpus=_cards(container),
     )
 
 
@@ -57,3 +59,47 @@ def resized(policy: Policy, workload: Workload, change: Cgroup) -> Workload:
         return workload
     resources = cgroups.resources_of(cgroup, workload.qos, policy.memory.total_bytes)
     return replace(workload, cgroup=cgroup, resources=resources)
+
+
+def workloads_of_pod(policy: Policy, pod: Pod) -> dict[str, Workload]:
+    """Before the runtime has it, but by way of cgroups, for the same rounding and estimates."""
+    sandbox = RuntimePod(
+        id="",
+        uid=pod.uid,
+        name=pod.name,
+        namespace=pod.namespace,
+        qos=pod.qos,
+        labels=pod.labels,
+        annotations=pod.annotations,
+    )
+    identity = {"io.kubernetes.pod.name": pod.name, "io.kubernetes.pod.namespace": pod.namespace}
+    memory = policy.memory.total_bytes
+    containers = (
+        RuntimeContainer(
+            id=f"{pod.uid}/{one.name}",
+            name=one.name,
+            pod=sandbox,
+            labels=identity | {"io.kubernetes.container.name": one.name},
+            cgroup=cgroups.cgroup_for(_resources(policy, pod, one), pod.qos, memory),
+        )
+        for one in pod.containers
+    )
+    return {container.name: workload_of(policy, container) for container in containers}
+
+
+def _resources(policy: Policy, pod: Pod, container: Container) -> Resources:
+    """A container with no limit of its own is given its pod's."""
+    requests, limits = container.requests, {**pod.pod_limits, **container.limits}
+    pages = {size: limits.get(huge_pages_name(size), 0) for size in policy.memory.page_sizes}
+    return Resources(
+        cpu=requests.get(CPU, 0),
+        cpu_limit=limits.get(CPU, 0),
+        memory=requests.get(MEMORY, 0),
+        memory_limit=limits.get(MEMORY, 0),
+        huge_pages={size: amount for size, amount in pages.items() if amount},
+    )
+
+
+def _cards(container: RuntimeContainer) -> tuple[str, ...]:
+    names = (device.path.removeprefix("/dev/dri/") for device in container.devices)
+    return tuple(name for name in names if name.startswith("card") and name[4:].isdigit())

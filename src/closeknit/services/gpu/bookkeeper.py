@@ -8,24 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from closeknit.formats import gpu_claims, kubelet_state
-from closeknit.formats.gpu_orders import read_orders
+from closeknit.formats.gpu_orders import make_request
 from closeknit.gpu.fractions.reconcile import reconcile
-from closeknit.gpu.stock import Request, Stock
+from closeknit.gpu.stock import Stock
 from closeknit.host.files.folder import Folder
 from closeknit.host.state_file import StateFile
 from closeknit.model.errors import InputError
 from closeknit.model.gpu_claim import Claim, ClaimKey
-from closeknit.model.pod import Container, Pod
+from closeknit.model.pod import Pod
 
 log = logging.getLogger(__name__)
 
 _SETTLE_SECONDS = 0.2  # the kubelet writes its checkpoint just after our reply
 _UNCONFIRMED_SECONDS = 10.0
 _RECHECK_SECONDS = 60.0
-
-
-def make_request(pod: Pod, container: Container, resource: str) -> Request:
-    return Request(pod, container, resource, read_orders(pod, container))
 
 
 class Bookkeeper:

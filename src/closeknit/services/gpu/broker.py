@@ -101,7 +101,7 @@ class Broker:
             except (ClusterError, OSError) as error:
                 doubts.append(
                     f"Its mask is wrong if the {source.kind} {source.name} sets {HIERARCHY} to "
-                    f"COMPOSITE ({str(error) or 'no answer in time'}). Set that variable in the pod."
+                    f"COMPOSITE ({str(error) or 'no answer in time'}). Set it in the pod."
                 )
             else:
                 if value is not None:

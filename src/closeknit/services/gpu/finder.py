@@ -5,13 +5,14 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
+from closeknit.formats.gpu_orders import make_request
 from closeknit.gpu.fractions.identify import are_interchangeable, candidates
 from closeknit.gpu.stock import Request
 from closeknit.kubelet.active_pods import ListedPod
 from closeknit.kubelet.pod_resources import list_pods
 from closeknit.model.errors import InputError
 from closeknit.services.cluster_link import ClusterLink
-from closeknit.services.gpu.bookkeeper import Bookkeeper, make_request
+from closeknit.services.gpu.bookkeeper import Bookkeeper
 
 log = logging.getLogger(__name__)
 

@@ -18,6 +18,7 @@ from closeknit.host.discovery import sysfs
 from closeknit.host.link_folders import link_folder
 from closeknit.host.root import Root
 from closeknit.model.devices import Choice, Grant, NotGrantedError, Resource
+from closeknit.model.traffic import Traffic
 from closeknit.services.daemon import Service
 from closeknit.services.device_plugin import DeviceKind, serve_devices
 from closeknit.services.gpu.paths import PluginPaths
@@ -56,6 +57,7 @@ class GpuPlugin:
         """With `link`, it finds out which container each call is for."""
         self._root, self._paths, self._link, self._neighbour = root, paths, link, neighbour
         self._rescan = asyncio.Event()
+        self.traffic = Traffic()
         self.health = None
         # The plain plugin does not pay for what it does not use.
         if settings.health:
@@ -85,6 +87,7 @@ class GpuPlugin:
             cdi=CdiFolder(self._paths.cdi, CDI_KIND, self._paths.create_cdi),
             prefer=self._prefer,
             after_allocate=self._grant,
+            traffic=self.traffic,
         )
         services: dict[str, Service] = {
             "The GPU plugin": partial(serve_devices, kind, self._paths.kubelet)

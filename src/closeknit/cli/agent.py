@@ -1,0 +1,163 @@
+"""`closeknit agent`"""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from closeknit import __version__
+from closeknit.cli.common import Command, root_option
+from closeknit.model import node_paths
+from closeknit.model.errors import InputError
+
+if TYPE_CHECKING:
+    from closeknit.formats.agent_config import AgentConfig
+    from closeknit.host.root import Root
+    from closeknit.services.agent.agent import AgentOptions
+    from closeknit.services.cluster_link import ClusterLink
+
+log = logging.getLogger(__name__)
+
+
+def _path_option(name: str, usual: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        name,
+        type=click.Path(readable=False),
+        metavar="PATH",
+        help=f"By default {usual} in the root.",
+    )
+
+
+@click.command("agent", cls=Command)
+@click.option(
+    "--config",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="Reloaded when it changes. Without it, GPUs are offered and CPUs are left alone.",
+)
+@root_option
+@click.option(
+    "--node-name",
+    envvar="NODE_NAME",
+    show_envvar=True,
+    metavar="NAME",
+    help="Without it, no cluster is asked.",
+)
+@click.option(
+    "--kubeconfig", metavar="FILE", help="By default $KUBECONFIG, or the pod's service account."
+)
+@click.option(
+    "--http", metavar="ADDRESS", help="Serve /metrics, /healthz and /readyz, as at :8891."
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    help="Of the log on standard error.",
+)
+@click.option(
+    "-v", "--verbosity", type=int, default=0, metavar="N", help="From 2, log each allocation too."
+)
+@_path_option("--device-plugin-dir", node_paths.DEVICE_PLUGIN_DIR)
+@_path_option(
+    "--pod-resources-socket", f"{node_paths.KUBELET_DIR}/{node_paths.POD_RESOURCES_SOCKET}"
+)
+@_path_option("--cdi-dir", f"{node_paths.CDI_DIR} (if it is there; empty for none)")
+@_path_option("--feature-file", node_paths.FEATURE_FILE)
+@_path_option("--nri-socket", node_paths.NRI_SOCKET)
+@_path_option("--state-dir", node_paths.POLICY_STATE_DIR)
+@_path_option("--gpu-state-dir", node_paths.GPU_STATE_DIR)
+@_path_option("--status-socket", node_paths.STATUS_SOCKET)
+@click.option(
+    "--nri-plugin-index",
+    type=click.IntRange(0, 99),
+    default=90,
+    show_default=True,
+    metavar="NN",
+    help="NRI plugins are called in this order.",
+)
+def command(config: str | None, root: str, **options: Any) -> None:
+    """Run the node daemon: GPU plugin, labels and CPU policy, deciding together."""
+    from closeknit.host.root import open_root
+    from closeknit.services.agent.agent import Agent
+    from closeknit.services.config_file import ConfigFile
+    from closeknit.services.daemon import run_daemon
+    from closeknit.services.logs import start_logging
+
+    start_logging(options["verbosity"])
+    file, where = ConfigFile(config) if config else None, config or "The default configuration"
+    first, node = _decode(file.content if file else b"", where), open_root(root)
+    agent = Agent(node, _options(node, options), _link(options["node_name"], options["kubeconfig"]))
+    log.info("closeknit %s agent", __version__)
+    agent.start(first, where)
+    services = agent.services()
+    if file:
+        reload = partial(
+            file.follow, lambda content: agent.configure(_decode(content, where), where)
+        )
+        services["The configuration's watch"] = reload
+    run_daemon(services)
+
+
+def _decode(content: bytes, where: str) -> "AgentConfig":
+    from closeknit.formats.agent_config import decode_agent_config
+
+    config, warnings = decode_agent_config(content, where)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return config
+
+
+def _options(root: "Root", given: dict[str, Any]) -> "AgentOptions":
+    from closeknit.cli.label_variables import label_settings
+    from closeknit.services.agent.agent import AgentOptions
+    from closeknit.services.cpu_policy.service import PolicyOptions
+    from closeknit.services.gpu.paths import plugin_paths
+
+    def place(option: str, usual: str) -> Path:
+        if (path := Path(given[option]) if given[option] else root.locate(usual)) is None:
+            raise InputError(
+                root.name, "is not a live node", "Give a folder, or try `closeknit demo`"
+            )
+        return path.absolute()
+
+    state = place("state_dir", node_paths.POLICY_STATE_DIR)
+    gpu = plugin_paths(
+        root,
+        kubelet=given["device_plugin_dir"],
+        state=given["gpu_state_dir"],
+        pod_resources=given["pod_resources_socket"],
+        feature_file=given["feature_file"],
+        cdi=given["cdi_dir"],
+    )
+    cpu = PolicyOptions(
+        nri_socket=place("nri_socket", node_paths.NRI_SOCKET),
+        plugin_name="closeknit",
+        plugin_index=f"{given['nri_plugin_index']:02}",
+        state_folder=state,
+        pod_resources_socket=gpu.pod_resources,
+    )
+    status = place("status_socket", node_paths.STATUS_SOCKET)
+    return AgentOptions(
+        version=__version__, gpu=gpu, cpu=cpu, sizing=label_settings(), status_socket=status
+    )
+
+
+def _link(node_name: str | None, kubeconfig: str | None) -> "ClusterLink | None":
+    lacking = "So there are no fractions or events, and GPUs are chosen without knowing the pod."
+    if not node_name:
+        log.warning("No node name is given (NODE_NAME). %s", lacking)
+        return None
+    from closeknit.services.cluster_link import ClusterLink
+
+    try:
+        return ClusterLink(kubeconfig, node_name)
+    except InputError as error:
+        if kubeconfig:
+            raise
+        log.warning("%s %s", error, lacking)
+        return None

@@ -1,0 +1,61 @@
+"""`closeknit doctor`"""
+
+import click
+
+from closeknit.cli.common import Command, Exit, noting, output_option, root_option, show
+from closeknit.cli.kubelet_options import kubelet_options
+from closeknit.model import node_paths
+from closeknit.model.node_paths import KubeletPaths
+
+_PATH = click.Path(readable=False)
+
+
+@click.command("doctor", cls=Command)
+@root_option
+@click.option(
+    "--config",
+    type=_PATH,
+    metavar="FILE",
+    help="The agent's configuration, a TopologyAwarePolicy or a GpuDevicePlugin.",
+)
+@output_option
+@kubelet_options
+@click.option(
+    "--nri-socket",
+    type=_PATH,
+    metavar="SOCKET",
+    help=f"The runtime's NRI socket. By default as it is configured, or {node_paths.NRI_SOCKET}.",
+)
+@click.option(
+    "--state-dir",
+    type=_PATH,
+    metavar="DIR",
+    help=f"The daemon's state. By default {node_paths.AGENT_STATE_DIR}, or else "
+    f"{node_paths.POLICY_STATE_DIR}, in the root.",
+)
+def command(
+    root: str,
+    config: str | None,
+    output: str,
+    paths: KubeletPaths,
+    nri_socket: str | None,
+    state_dir: str | None,
+) -> None:
+    """Say why a GPU, a pin or a class is missing, and the cure.
+
+    It changes nothing. Exit status: 0 fine or only warnings, 1 a problem found, 2 bad input.
+    """
+    from closeknit.host.root import open_root
+    from closeknit.host.user_files import read_user_file
+    from closeknit.queries.doctor import examine
+    from closeknit.render.doctor import doctor_document, doctor_lines
+    from closeknit.render.json_output import to_json
+
+    with noting() as notes:
+        given = (read_user_file(config), config) if config else None
+        report = examine(open_root(root), given, paths, nri_socket, state_dir, notes)
+    if output == "json":
+        click.echo(to_json(doctor_document(report)))
+    else:
+        show(doctor_lines(report))
+    click.get_current_context().exit(Exit.NO if report.problems else Exit.YES)

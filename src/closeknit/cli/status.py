@@ -1,0 +1,50 @@
+"""`closeknit status`"""
+
+from pathlib import Path
+
+import click
+
+from closeknit.cli.common import Command, Exit, drawing_output_option, root_option, show
+from closeknit.model import node_paths
+from closeknit.model.errors import InputError
+
+
+@click.command("status", cls=Command)
+@root_option
+@drawing_output_option
+@click.option(
+    "--socket",
+    type=click.Path(readable=False),
+    metavar="PATH",
+    help=f"The agent's status socket. By default {node_paths.STATUS_SOCKET} in the root.",
+)
+def command(root: str, output: str, socket: str | None) -> None:
+    """Ask the running agent who has which CPUs, memory and GPUs, and why.
+
+    Exit status: 0 fine, 1 a part of the agent is in trouble, 2 no answer.
+    """
+    from closeknit.formats import agent_status
+    from closeknit.host.discovery.machine import discover_machine
+    from closeknit.host.root import open_root
+    from closeknit.host.status_socket import ask_status
+
+    node = open_root(root)
+    if (path := Path(socket) if socket else node.locate(node_paths.STATUS_SOCKET)) is None:
+        raise InputError(root, "has no running agent", "Run this on the node, or use `plan`")
+    status = agent_status.decode(ask_status(path), str(path))
+    if output == "json":
+        from closeknit.render.json_output import to_json
+        from closeknit.render.status import status_document
+
+        click.echo(to_json(status_document(status)))
+    elif output == "svg":
+        from closeknit.render.svg import machine_svg
+
+        click.echo(machine_svg(discover_machine(node), status.occupancy))
+    else:
+        from closeknit.render.status import status_lines
+
+        show(status_lines(status, discover_machine(node)))
+    click.get_current_context().exit(
+        Exit.YES if all(part.fine for part in status.parts) else Exit.NO
+    )

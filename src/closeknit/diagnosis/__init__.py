@@ -1,0 +1,1 @@
+"""Judges the facts of a node: what is wrong, why, and the cure."""

@@ -1,0 +1,1 @@
+"""Reads what lies around the daemons: sockets, the runtime, SELinux and inotify."""

@@ -1,0 +1,113 @@
+"""Reads a node once, and has it judged."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from closeknit.diagnosis.diagnose import diagnose
+from closeknit.diagnosis.facts import Facts, PolicyFacts
+from closeknit.diagnosis.report import Report
+from closeknit.formats import journal
+from closeknit.formats.agent_config import decode_agent_config
+from closeknit.gpu.settings import GpuSettings
+from closeknit.host.discovery.gpus import find_places
+from closeknit.host.discovery.machine import discover_machine
+from closeknit.host.gpu_health import read_driver_state
+from closeknit.host.power.compare import compare, turbo_switched_off
+from closeknit.host.power.discovery import read_power
+from closeknit.host.root import Root
+from closeknit.model import node_paths
+from closeknit.model.errors import InputError
+from closeknit.model.machine import Machine
+from closeknit.model.node_paths import KubeletPaths
+from closeknit.model.policy import PolicySettings
+from closeknit.model.workload import Placed
+from closeknit.placement.policy import Policy
+from closeknit.queries.surroundings import read_surroundings
+from closeknit.tuning.classes import Classes
+
+
+def examine(
+    root: Root,
+    config: tuple[bytes, str] | None,
+    paths: KubeletPaths,
+    nri_socket: str | None,
+    state_folder: str | None,
+    notes: list[str],
+) -> Report:
+    """`config` is a file's content and name."""
+    gpu: GpuSettings | None = GpuSettings()
+    machine, policy = discover_machine(root), None
+    residents = _residents(root, state_folder, notes)
+    if config:
+        settings, warnings = decode_agent_config(*config)
+        notes += warnings
+        gpu = settings.gpu
+        if settings.cpu_policy:
+            policy = _policy_facts(root, machine, settings.cpu_policy, config[1], residents, notes)
+    files = root.look()
+    return diagnose(
+        Facts(
+            gpus=machine.gpus,
+            in_survivability_mode=frozenset(
+                place.address or place.card or ""
+                for place in find_places(files)
+                if read_driver_state(root, files, place).survivability
+            ),
+            around=read_surroundings(root, paths, nri_socket),
+            configured=config is not None,
+            gpu=gpu,
+            policy=policy,
+            has_placements=residents is not None,
+        )
+    )
+
+
+def _residents(root: Root, given: str | None, notes: list[str]) -> dict[str, Placed] | None:
+    """Return None if no policy has left any state."""
+    usual = (node_paths.AGENT_STATE_DIR, node_paths.POLICY_STATE_DIR)
+    root, folders = (Root(given), ("",)) if given else (root, usual)
+    for folder in folders:
+        try:
+            if (content := root.look().read(path := f"{folder}/{journal.NAME}")) is not None:
+                return journal.decode(content, f"{root.name.rstrip('/')}{path}")
+        except InputError as error:
+            if given:
+                raise
+            notes.append(str(error))
+            break
+    return None
+
+
+def _policy_facts(
+    root: Root,
+    machine: Machine,
+    settings: PolicySettings,
+    where: str,
+    residents: Mapping[str, Placed] | None,
+    notes: list[str],
+) -> PolicyFacts:
+    hardware = read_power(root, machine, notes) if settings.classes else None
+    facts = PolicyFacts(settings=settings, turbo_off_by=turbo_switched_off(root.look()))
+    try:
+        classes = Policy(machine, settings, where, hardware).classes
+    except InputError as error:
+        return replace(facts, refusal=error)
+    if classes is None:
+        return facts
+    facts = replace(facts, hardware=classes.hardware, class_warnings=tuple(classes.warnings))
+    if residents is None:
+        return facts
+    wanted = classes.wanted(classes.members(_class_cpus(classes, residents)))
+    return replace(facts, discrepancies=tuple(compare(root, classes.hardware, wanted)))
+
+
+def _class_cpus(classes: Classes, residents: Mapping[str, Placed]) -> dict[str, int]:
+    """As at a start-up, a class that is gone gives way to the default."""
+    held: dict[str, int] = {}
+    for resident in residents.values():
+        placement, settings = resident.placement, classes.settings
+        name = placement.cpu_class
+        if name and (name := name if name in settings.classes else settings.default_exclusive):
+            held[name] = held.get(name, 0) | (placement.exclusive | placement.idle).bits
+    return held

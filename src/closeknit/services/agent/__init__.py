@@ -1,0 +1,1 @@
+"""The node daemon: the GPU plugin, the labeler and the CPU policy, deciding together."""

@@ -1,0 +1,154 @@
+"""Starts, joins and reconfigures the agent's parts. Each runs, and fails, by itself."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from closeknit.formats import agent_status
+from closeknit.formats.agent_config import AgentConfig
+from closeknit.formats.agent_status import PartStatus
+from closeknit.gpu.labels import LabelSettings
+from closeknit.gpu.settings import GpuSettings
+from closeknit.host.discovery.machine import discover_machine
+from closeknit.host.root import Root
+from closeknit.host.status_socket import serve_status
+from closeknit.model import wording
+from closeknit.model.errors import InputError
+from closeknit.model.workload import Placed
+from closeknit.placement import joint
+from closeknit.placement.policy import Policy
+from closeknit.services.agent import status
+from closeknit.services.agent.neighbour import CpuNeighbour
+from closeknit.services.cpu_policy.service import CpuPolicy, PolicyOptions
+from closeknit.services.cpu_policy.setup import policy_on
+from closeknit.services.cpu_policy.tuner import describe, restore_originals
+from closeknit.services.daemon import Service, Slot
+from closeknit.services.gpu.paths import PluginPaths
+from closeknit.services.gpu.plugin import GpuPlugin
+from closeknit.services.labeler import publish_labels
+
+if TYPE_CHECKING:
+    from closeknit.services.cluster_link import ClusterLink
+
+log = logging.getLogger(__name__)
+
+_OFF = AgentConfig(None, None)
+
+
+class AgentOptions(Struct, frozen=True, kw_only=True):
+    version: str
+    gpu: PluginPaths
+    cpu: PolicyOptions
+    sizing: LabelSettings
+    status_socket: Path
+
+
+class Agent:
+    def __init__(self, root: Root, options: AgentOptions, link: "ClusterLink | None") -> None:
+        self._root, self._options, self.link = root, options, link
+        self._machine = discover_machine(root)
+        self._gpu_slot, self._cpu_slot = Slot(), Slot()
+        self._neighbour = CpuNeighbour(lambda: self.cpu.books if self.cpu else None)
+        self._unsuited: str | None = None
+        self.config = _OFF
+        self.gpu: GpuPlugin | None = None
+        self.cpu: CpuPolicy | None = None
+        if link:
+            link.listeners.append(lambda: self._neighbour.pods_changed(link.pods))
+
+    def services(self) -> dict[str, Service]:
+        answer = partial(serve_status, self._options.status_socket, self._status)
+        parts = {"The GPU part": self._gpu_slot.run, "The CPU part": self._cpu_slot.run}
+        return parts | {"The status socket": answer} | (self.link.services() if self.link else {})
+
+    def start(self, config: AgentConfig, where: str) -> None:
+        """One file may serve unlike nodes, so a policy that does not suit stops only itself."""
+        try:
+            self.configure(config, where)
+        except InputError as error:
+            log.error("%s The CPU policy is off until that is mended.", error)
+            self.configure(AgentConfig(config.gpu, None), where, restore=False)
+            self._unsuited = str(error)
+
+    def configure(self, config: AgentConfig, where: str, restore: bool = True) -> None:
+        """Raise InputError, with nothing changed, if the node does not allow it."""
+        was_joint = self.cpu is not None
+        if config.cpu_policy and self.cpu:
+            self.cpu.reconfigure(config.cpu_policy, where)
+        elif config.cpu_policy:
+            self._start_cpu(policy_on(self._root, self._machine, config.cpu_policy, where))
+        elif restore and (self.cpu or self.config is _OFF or self._unsuited):
+            self.cpu, folder = None, self._options.cpu.state_folder
+            undo = partial(asyncio.to_thread, restore_originals, self._root, self._machine, folder)
+            self._cpu_slot.replace({"The restoring of CPU settings": undo})
+        if config.gpu != self.config.gpu or was_joint != (self.cpu is not None):
+            self._start_gpu(config.gpu)
+        self.config, self._unsuited = config, None
+
+    def _start_cpu(self, policy: Policy) -> None:
+        self.cpu = CpuPolicy(self._root, policy, self._options.cpu)
+        self.cpu.books.on_unmet = self._tell_pod
+        self._cpu_slot.replace(self.cpu.services())
+
+    def _start_gpu(self, settings: GpuSettings | None) -> None:
+        """A new plugin takes the old one's place, which running pods do not notice."""
+        options, self.gpu = self._options, None
+        services: dict[str, Service] = {}
+        if settings:
+            if settings.fractions and not self.link:
+                log.error("GPUs are shared, but fractions are not booked: that needs the cluster.")
+            self.gpu = plugin = GpuPlugin(
+                self._root,
+                settings,
+                options.gpu,
+                sizing=options.sizing,
+                link=self.link if settings.fractions or self.cpu else None,
+                neighbour=self._neighbour if self.cpu else None,
+            )
+            plugin.scanner.listeners.append(self._share_sites)
+            labeler = partial(
+                publish_labels, plugin.scanner, options.sizing, options.gpu.feature_file, self.link
+            )
+            services = plugin.services() | {"The labeler": labeler}
+        elif self.link and self.config.gpu:
+            self.link.node.publish({}, {})
+        self._gpu_slot.replace(services)
+        self._share_sites()
+
+    def _share_sites(self) -> None:
+        if self.cpu:
+            policy = self.cpu.books.ledger.policy
+            self.cpu.books.sites = (
+                joint.sites_of(policy, self.gpu.scanner.stock) if self.gpu else ()
+            )
+
+    def _tell_pod(self, placed: Placed, notes: list[str]) -> None:
+        if self.link:
+            one = placed.workload
+            message = f"{one.name}: {' '.join(notes)}"
+            self.link.warn(one.namespace, one.pod_name, one.pod_uid, "WishNotMet", message)
+
+    def _status(self) -> bytes:
+        parts = list(self._parts())
+        return agent_status.encode(status.gather(self._options.version, parts, self.gpu, self.cpu))
+
+    def _parts(self) -> Iterator[PartStatus]:
+        offered = self.gpu and f"offers {wording.count(len(self.gpu.scanner.stock.gpus), 'GPU')}"
+        yield PartStatus("GPU plugin", offered or "is off", fine=True)
+        if self.cpu is None:
+            yield PartStatus("CPU policy", self._unsuited or "is off", fine=not self._unsuited)
+        else:
+            connected = self.cpu.plugin.synchronized
+            state = "is connected to the runtime" if connected else "waits for the runtime"
+            yield PartStatus("CPU policy", state, connected)
+            for problem in describe(self.cpu.tuner.discrepancies):
+                yield PartStatus("CPU classes", problem, fine=False)
+        if self.link is None:
+            yield PartStatus("Cluster", "is not configured", fine=True)
+        elif self.gpu and self.gpu.broker and self.link.pods is None:
+            yield PartStatus("Cluster", "has not listed the node's pods", fine=False)

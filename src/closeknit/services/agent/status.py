@@ -1,0 +1,66 @@
+"""Gathers the agent's status from its parts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from closeknit.formats.agent_status import AgentStatus, GpuStatus, PartStatus
+from closeknit.gpu.pools import pool_of
+from closeknit.model.gpu_claim import Claim
+from closeknit.model.occupancy import Occupancy, Occupant
+from closeknit.placement.report import ContainerPlan, PodPlan, describe, occupancy_of
+from closeknit.services.cpu_policy.service import CpuPolicy
+from closeknit.services.gpu.plugin import GpuPlugin
+
+_WAITING = "Its CPUs are held until the runtime creates it."
+
+
+def gather(
+    version: str, parts: Sequence[PartStatus], gpu: GpuPlugin | None, cpu: CpuPolicy | None
+) -> AgentStatus:
+    claims = list(gpu.broker.books.claims.values()) if gpu and gpu.broker else []
+    by_pod: dict[str, list[ContainerPlan]] = defaultdict(list)
+    if cpu:
+        ledger = cpu.books.ledger
+        occupancy = occupancy_of(ledger)
+        for placed in ledger.placed.values():
+            one, workload = describe(ledger, placed, claims), placed.workload
+            one = replace(one, why=(_WAITING, *one.why)) if workload.is_hold else one
+            by_pod[f"{workload.namespace}/{workload.pod_name}"].append(one)
+    else:
+        for claim in claims:
+            by_pod[claim.pod].append(_gpus_only(claim))
+        occupants = (
+            Occupant(name=f"{pod}/{c.name}", gpus=c.gpus) for pod in by_pod for c in by_pod[pod]
+        )
+        occupancy = Occupancy(occupants=tuple(occupants))
+    pods = tuple(
+        PodPlan(name=name, placed=True, containers=tuple(by_pod[name])) for name in sorted(by_pod)
+    )
+    gpus = tuple(_gpus(gpu, pods)) if gpu else ()
+    return AgentStatus(
+        version=version, parts=tuple(parts), gpus=gpus, pods=pods, occupancy=occupancy
+    )
+
+
+def _gpus_only(claim: Claim) -> ContainerPlan:
+    cards = tuple({device_id.rpartition("-")[0]: None for device_id in claim.ids})
+    return ContainerPlan(
+        name=claim.key.container, gpus=cards, why=claim.why + claim.unmet, unmet=claim.unmet
+    )
+
+
+def _gpus(plugin: GpuPlugin, pods: Sequence[PodPlan]) -> Iterator[GpuStatus]:
+    stock = plugin.scanner.stock
+    for card, gpu in stock.by_card.items():
+        pool = pool_of(gpu, stock.settings)
+        yield GpuStatus(
+            card=card,
+            pci_address=gpu.address,
+            resource=pool.name,
+            numa_node=gpu.numa_node,
+            shares=pool.shares,
+            unhealthy=plugin.health.unhealthy.get(gpu.key) if plugin.health else None,
+            users=tuple(f"{p.name}/{c.name}" for p in pods for c in p.containers if card in c.gpus),
+        )
