@@ -88,7 +88,7 @@ def command(config: str | None, root: str, **options: Any) -> None:
     from closeknit.services.daemon import run_daemon
     from closeknit.services.logs import start_logging
 
-    start_logging(options["verbosity"])
+    start_logging(options["verbosity"], as_json=options["log_format"] == "json")
     file, where = ConfigFile(config) if config else None, config or "The default configuration"
     first, node = _decode(file.content if file else b"", where), open_root(root)
     agent = Agent(node, _options(node, options), _link(options["node_name"], options["kubeconfig"]))
@@ -143,7 +143,12 @@ def _options(root: "Root", given: dict[str, Any]) -> "AgentOptions":
     )
     status = place("status_socket", node_paths.STATUS_SOCKET)
     return AgentOptions(
-        version=__version__, gpu=gpu, cpu=cpu, sizing=label_settings(), status_socket=status
+        version=__version__,
+        gpu=gpu,
+        cpu=cpu,
+        sizing=label_settings(),
+        status_socket=status,
+        http=given["http"],
     )
 
 

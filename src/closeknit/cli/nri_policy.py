@@ -24,6 +24,7 @@ from closeknit.services.config_file import ConfigFile
 from closeknit.services.cpu_policy.service import CpuPolicy, PolicyOptions
 from closeknit.services.cpu_policy.setup import policy_on
 from closeknit.services.daemon import run_daemon
+from closeknit.services.monitoring import Monitor, Parts
 
 log = logging.getLogger(__name__)
 
@@ -64,14 +65,22 @@ def command(flags: Mapping[str, Any], rest: list[str]) -> None:
     policy = policy_on(root, discover_machine(root), settings, config.name)
     log.info("closeknit %s CPU policy", __version__)
     service = CpuPolicy(root, policy, options)
+    monitor = Monitor(__version__, lambda: Parts(cpu=service))
+    monitor.configure(settings.http_endpoint)
 
     def reload(content: bytes) -> None:
-        service.reconfigure(_decode(content, config.name), config.name)
+        new = _decode(content, config.name)
+        service.reconfigure(new, config.name)
+        monitor.configure(new.http_endpoint)
 
     _write_pid(flags["pid-file"])
     try:
         run_daemon(
-            service.services() | {"The configuration's watch": partial(config.follow, reload)}
+            service.services()
+            | {
+                "The configuration's watch": partial(config.follow, reload),
+                "The monitor": monitor.run,
+            }
         )
     finally:
         if flags["pid-file"]:

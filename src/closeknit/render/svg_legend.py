@@ -98,14 +98,19 @@ class Legend:
 
     def draw(self, room: int) -> Box:
         states = [
-            row([chip(paint), label(f"{paint.meaning} ({len(cpus)}) ", room)], 5)
+            row([chip(paint), label(f"{paint.meaning} ({len(cpus)})", room)], 5)
             for paint, cpus in self._states
             if cpus
         ]
         brief = len(self._owners) > _MOST_FULL_ENTRIES
         owners = aligned([_entry(paint, owner, brief) for paint, owner in self._owners])
         return stack(
-            [flow(states, room), flow(owners, room, 4 if brief else GAP), *self._sharers(room)], GAP
+            [
+                flow(states, room, 2 * GAP),
+                flow(owners, room, 4 if brief else GAP),
+                *self._sharers(room),
+            ],
+            GAP,
         )
 
     def _sharers(self, room: int) -> Iterator[Box]:

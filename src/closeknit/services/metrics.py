@@ -22,7 +22,8 @@ from closeknit.gpu.fractions.room import rooms
 from closeknit.model.idset import CpuSet
 from closeknit.model.pod import MILLI
 from closeknit.model.traffic import REPLY_BOUNDS, Traffic
-from closeknit.model.workload import Placement, Sharing
+from closeknit.model.wishes import HintKind
+from closeknit.model.workload import Placed, Placement, Sharing
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.locality import is_local
 from closeknit.services import daemon
@@ -50,7 +51,7 @@ class _Scrape(Collector):
         yield from PROCESS_COLLECTOR.collect()
         yield _gauge("build_info", "Always 1.", {(self._version,): 1}, "version")
         yield _gauge("ready", "1 if /readyz says so.", {(): not any(parts.obstacles())})
-        failures = {(): daemon.failures.total()}
+        failures: _Rows = {(): daemon.failures.total()}
         yield _counter("task_failures", "Tasks that crashed and were started again.", failures)
         yield from _peers(parts)
         if parts.cpu:
@@ -128,17 +129,20 @@ def _cpu_use(placement: Placement) -> str:
     return "exclusive" if placement.sharing is Sharing.NONE else placement.sharing.value
 
 
+def _locality(ledger: Ledger, placed: Placed) -> str:
+    if any(hint.kind is not HintKind.MOUNT for hint in placed.workload.hints):
+        return "local" if is_local(ledger, placed) else "remote"
+    nodes = sum(bool(node.cpus) for node in ledger.policy.machine.numa_nodes)
+    return "unknown" if nodes > 1 else "local"
+
+
 def _containers(ledger: Ledger) -> Iterator[Metric]:
     real = [one for one in ledger.placed.values() if not one.workload.is_hold]
     uses = _tally(_CPU_USES, (_cpu_use(one.placement) for one in real))
     yield _gauge("containers", "Containers, by the CPUs that they run on.", uses, "cpus")
     unmet = sum(bool(one.placement.unmet) for one in real)
     yield _gauge("containers_with_unmet_wishes", "For CPUs, memory or a class.", {(): unmet})
-    verdicts = (
-        "unknown" if not one.workload.hints else "local" if is_local(ledger, one) else "remote"
-        for one in real
-        if one.workload.gpus
-    )
+    verdicts = (_locality(ledger, one) for one in real if one.workload.gpus)
     yield _gauge(
         "gpu_containers",
         "Containers with a GPU, by whether all their CPUs and memory are near it.",

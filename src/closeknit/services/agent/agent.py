@@ -31,6 +31,7 @@ from closeknit.services.daemon import Service, Slot
 from closeknit.services.gpu.paths import PluginPaths
 from closeknit.services.gpu.plugin import GpuPlugin
 from closeknit.services.labeler import publish_labels
+from closeknit.services.monitoring import Monitor, Parts
 
 if TYPE_CHECKING:
     from closeknit.services.cluster_link import ClusterLink
@@ -46,6 +47,7 @@ class AgentOptions(Struct, frozen=True, kw_only=True):
     cpu: PolicyOptions
     sizing: LabelSettings
     status_socket: Path
+    http: str | None = None
 
 
 class Agent:
@@ -58,13 +60,23 @@ class Agent:
         self.config = _OFF
         self.gpu: GpuPlugin | None = None
         self.cpu: CpuPolicy | None = None
+        self._monitor = Monitor(
+            options.version,
+            lambda: Parts(gpu=self.gpu, cpu=self.cpu, link=link, not_started=self._unsuited),
+            options.http,
+        )
         if link:
             link.listeners.append(lambda: self._neighbour.pods_changed(link.pods))
 
     def services(self) -> dict[str, Service]:
         answer = partial(serve_status, self._options.status_socket, self._status)
-        parts = {"The GPU part": self._gpu_slot.run, "The CPU part": self._cpu_slot.run}
-        return parts | {"The status socket": answer} | (self.link.services() if self.link else {})
+        parts: dict[str, Service] = {
+            "The GPU part": self._gpu_slot.run,
+            "The CPU part": self._cpu_slot.run,
+            "The status socket": answer,
+            "The monitor": self._monitor.run,
+        }
+        return parts | (self.link.services() if self.link else {})
 
     def start(self, config: AgentConfig, where: str) -> None:
         """One file may serve unlike nodes, so a policy that does not suit stops only itself."""
@@ -74,6 +86,7 @@ class Agent:
             log.error("%s The CPU policy is off until that is mended.", error)
             self.configure(AgentConfig(config.gpu, None), where, restore=False)
             self._unsuited = str(error)
+            self._listen_as_in(config)  # so that /readyz can say why
 
     def configure(self, config: AgentConfig, where: str, restore: bool = True) -> None:
         """Raise InputError, with nothing changed, if the node does not allow it."""
@@ -89,6 +102,10 @@ class Agent:
         if config.gpu != self.config.gpu or was_joint != (self.cpu is not None):
             self._start_gpu(config.gpu)
         self.config, self._unsuited = config, None
+        self._listen_as_in(config)
+
+    def _listen_as_in(self, config: AgentConfig) -> None:
+        self._monitor.configure(config.cpu_policy.http_endpoint if config.cpu_policy else None)
 
     def _start_cpu(self, policy: Policy) -> None:
         self.cpu = CpuPolicy(self._root, policy, self._options.cpu)

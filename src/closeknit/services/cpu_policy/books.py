@@ -25,6 +25,7 @@ class Books:
         self.courier = Courier(lambda: self.ledger)
         self.sites: Sequence[GpuSite] = ()  # known only in the agent
         self.on_unmet: Callable[[Placed, list[str]], None] = lambda *_: None
+        self.placements = 0  # of new containers, for the metrics
         self.listeners: list[Callable[[], None]] = []
         # Until the runtime has said what runs, the journal is all that is known.
         self.remembered: dict[str, Placed] | None = self.journal.load()

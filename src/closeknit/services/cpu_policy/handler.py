@@ -77,6 +77,7 @@ class PolicyHandler:
             raise _refusal("place", workload, error) from None
         folder = books.files.create(container.id, exported(ledger, ledger.placed[container.id]))
         books.commit(ledger)
+        books.placements += 1
         books.courier.doubt([container.id])
         updates = books.courier.collect()
         adjustment = Adjustment(
