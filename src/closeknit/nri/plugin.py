@@ -12,6 +12,7 @@ from closeknit.nri import api
 from closeknit.nri.link import Link
 from closeknit.nri.session import TOPIC, Session, SynchronizeError
 from closeknit.nri.ttrpc import StatusError
+from closeknit.sockets import socket_address
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,8 @@ class NriPlugin:
             retry = min(2 * retry, _LAST_RETRY_SECONDS)
 
     async def _connect_and_serve(self) -> None:
-        reader, writer = await asyncio.open_unix_connection(self._socket)
+        with socket_address(self._socket) as address:
+            reader, writer = await asyncio.open_unix_connection(address)
         link = Link(reader, writer, api.PLUGIN, api.RUNTIME)
         self._session = Session(link, self._handler, self.traffic)
         try:

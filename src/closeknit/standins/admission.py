@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from closeknit.admission.admit import Admitter
+from closeknit.admission.release import without_pods
 from closeknit.admission.search.budget import Budget
 from closeknit.admission.setup import Setup
 from closeknit.admission.summary import summarize
@@ -63,6 +64,9 @@ class PodAdmission:
                 )
                 devices.setdefault(container.name, {})[resource] = allocation
         return Outcome(decision, devices)
+
+    def forget(self, pod_uid: str) -> None:
+        self.node = replace(self.node, assignments=without_pods(self.node.assignments, [pod_uid]))
 
 
 def _devices(plugin: Plugin) -> tuple[KnownDevice, ...]:

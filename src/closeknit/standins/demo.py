@@ -1,4 +1,4 @@
-"""The demo: the real plugin, on a sample machine in a temporary folder, asked by a stand-in."""
+"""The demo: the real agent, on a sample machine in a temporary folder, among stand-ins."""
 
 import asyncio
 from pathlib import Path
@@ -8,55 +8,96 @@ from msgspec import Struct
 
 from closeknit.admission.predict import predict
 from closeknit.admission.verdict import PodPrediction
+from closeknit.formats.agent_status import AgentStatus
+from closeknit.formats.fields import Field
+from closeknit.formats.pods import read_pod
+from closeknit.gpu.settings import NAMESPACE
 from closeknit.host.root import open_root
-from closeknit.host.samples.catalog import build_sample
-from closeknit.model import node_paths
 from closeknit.model.errors import CloseknitError
 from closeknit.model.kubelet import KubeletNode
-from closeknit.model.pod import CPU, MEMORY, MILLI, Container, Pod
 from closeknit.queries.kubelet_node import read_kubelet_node
-from closeknit.standins.admission import Outcome, PodAdmission
-from closeknit.standins.kubelet import Kubelet
-from closeknit.standins.process import daemon
+from closeknit.standins.api_server import Object
+from closeknit.standins.node import Admitted, Node
 
 SAMPLE = "server"
-RESOURCE = "gpu.intel.com/i915"
-PLUGIN_FLAGS = ("-shared-dev-num=2", "-allocation-policy=balanced")
+CONFIG = """\
+gpu: {sharedDevNum: 4, resourceManager: true}
+cpuPolicy:
+  reservedResources: {cpu: "cpuset:0,32"}
+  sharedPoolCPUClass: calm
+  defaultExclusiveCPUClass: fast
+  cpuClasses: [{name: calm, maxFreq: base}, {name: fast, minFreq: base}]
+"""
+
+Asks = dict[str, int | str]
+
+PODS: dict[str, Asks] = {
+    "solver": {"cpu": 24},
+    "train": {"cpu": 16, "i915": 2, "tiles": 4},
+    "infer-a": {"cpu": 2, "i915": 1, "tiles": 1},
+    "infer-b": {"cpu": 2, "i915": 1, "tiles": 1},
+    "video": {"cpu": "500m", "i915": 1, "millicores": 300},
+    "greedy": {"cpu": 2, "i915": 1, "memory.max": "200Gi"},
+}
+# For the kubelet's own managers: the node has enough for the last, but no NUMA node has.
+EXPLAINED: dict[str, Asks] = {
+    "first": {"cpu": 24, "i915": 1},
+    "second": {"cpu": 24, "i915": 2},
+    "third": {"cpu": 8, "i915": 1},
+}
 
 
-def _pod(name: str, gpus: int, cpus: int) -> Pod:
-    amounts = {RESOURCE: gpus, CPU: cpus * MILLI, MEMORY: 16 << 30}
-    container = Container(name="main", requests=amounts, limits=amounts)
-    return Pod(name=name, uid=name, containers=(container,))
-
-
-# The last finds enough GPU shares and CPUs on the node, but not on one NUMA node.
-PODS = (_pod("train", 2, 24), _pod("infer", 2, 8), _pod("video", 1, 4), _pod("big", 3, 4))
-
-
-class Demo(Struct, frozen=True):
+class Demo(Struct, frozen=True, kw_only=True):
     node: KubeletNode
-    outcomes: list[Outcome]
-    explanation: PodPrediction  # of the last pod
+    admitted: dict[str, Admitted]
+    status: AgentStatus
+    containers: int
+    moved: list[str]  # while the agent was killed and came back
+    predictions: list[PodPrediction]
+
+
+def manifest(name: str, asks: Asks) -> Object:
+    limits = {key if key == "cpu" else f"{NAMESPACE}/{key}": str(n) for key, n in asks.items()}
+    container = {"name": "main", "resources": {"limits": {"memory": "16Gi"} | limits}}
+    return {"metadata": {"name": name}, "spec": {"containers": [container]}}
 
 
 def run_demo() -> Demo:
     with TemporaryDirectory(prefix="closeknit-") as folder:
-        root = Path(folder)
-        build_sample(SAMPLE).write_to(root)
-        log = root / "plugin.log"
+        node = Node(Path(folder), SAMPLE)
+        node.config.write_text(CONFIG)
         try:
-            return asyncio.run(_play(root, log))
+            return asyncio.run(_play(node))
         except CloseknitError as error:
-            raise CloseknitError(f"{error} The plugin said: {log.read_text()}") from error
+            raise CloseknitError(f"{error} The agent said: {node.log.read_text()}") from error
 
 
-async def _play(root: Path, log: Path) -> Demo:
-    async with (
-        Kubelet(Path(f"{root}{node_paths.DEVICE_PLUGIN_DIR}")) as kubelet,
-        daemon("gpu-plugin", f"-root={root}", *PLUGIN_FLAGS, log=log),
-    ):
-        admission = PodAdmission(kubelet, read_kubelet_node(open_root(str(root)))[0])
-        await kubelet.until(kubelet.capacity)
-        outcomes = [await admission.admit(pod) for pod in PODS]
-    return Demo(admission.node, outcomes, predict(admission.node, PODS[-1:])[0])
+async def _play(node: Node) -> Demo:
+    async with node:
+        async with node.agent():
+            await node.until_served()
+            admitted = {name: await node.run(manifest(name, asks)) for name, asks in PODS.items()}
+            status, before = await node.status(), await _places(node)
+        async with node.agent():
+            await node.until_served()
+            after = await _places(node)
+    aligning = read_kubelet_node(open_root(f"sample:{SAMPLE}"))[0]
+    pods = [read_pod(Field(manifest(name, asks), name)) for name, asks in EXPLAINED.items()]
+    return Demo(
+        node=aligning,
+        admitted=admitted,
+        status=status,
+        containers=len(before),
+        moved=[name for name, place in before.items() if after.get(name) != place],
+        predictions=list(predict(aligning, pods)),
+    )
+
+
+async def _places(node: Node) -> dict[str, object]:
+    """By the runtime's word, and by the agent's."""
+    said = {
+        f"{pod.name.partition('/')[2]}.{one.name}": (one.cpus, one.mems, one.gpus, one.cpu_class)
+        for pod in (await node.status()).pods
+        for one in pod.containers
+    }
+    return {id_: (c.cpus, c.mems, said.get(id_)) for id_, c in node.runtime.containers.items()}

@@ -1,6 +1,7 @@
 """Runs one of closeknit's daemons as the separate process that it is on a node."""
 
 import asyncio
+import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -14,6 +15,7 @@ async def daemon(*args: str, log: Path) -> AsyncIterator[asyncio.subprocess.Proc
     with log.open("ab") as output:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "closeknit", *args),
+            env=os.environ | {"no_proxy": "*", "NO_PROXY": "*"},  # its peers are all local
             stdin=asyncio.subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -16,6 +16,7 @@ from closeknit.nri.framing import MAX_PAYLOAD
 from closeknit.nri.link import Link
 from closeknit.nri.proto import nri_pb2 as pb
 from closeknit.nri.ttrpc import StatusError
+from closeknit.sockets import socket_address
 from closeknit.standins import runtime_messages as messages
 
 _CALL_SECONDS = 10.0
@@ -48,7 +49,8 @@ class Runtime:
 
     async def __aenter__(self) -> Self:
         self._socket.parent.mkdir(parents=True, exist_ok=True)
-        self._server = await asyncio.start_unix_server(self._accept, self._socket)
+        with socket_address(self._socket) as address:
+            self._server = await asyncio.start_unix_server(self._accept, address)
         return self
 
     async def __aexit__(self, *_: object) -> None:
