@@ -1,4 +1,5 @@
 import json
+import re
 
 import closeknit as package
 from tests.support.cli import closeknit, closeknit_json
@@ -17,6 +18,12 @@ def pod(name, cpus, init=None):
         "containers": [container(f"c{n}", cpu) for n, cpu in enumerate(cpus)],
     }
     return json.dumps({"kind": "Pod", "metadata": {"name": name}, "spec": spec})
+
+
+def test_the_picture_in_the_readme_is_what_its_command_draws(monkeypatch):
+    monkeypatch.chdir(REPOSITORY)
+    (command,) = re.findall(r"`closeknit (plan .* -o svg)`", (REPOSITORY / "README.md").read_text())
+    assert closeknit(*command.split()).stdout == (REPOSITORY / "docs/plan.svg").read_text()
 
 
 def test_the_manual_shows_real_output():

@@ -87,7 +87,7 @@ async def test_status_says_who_has_what_and_a_pod_hears_of_an_unmet_wish(node):
         picture = closeknit("status", "--root", node.root, "-o", "svg").stdout
         mode = (node.root / "run/closeknit/agent.sock").stat().st_mode
     (container,) = document["pods"][0]["containers"]
-    assert (container["exclusive_cpus"], container["gpus"]) == (str(got.cpus), ["card0"])
+    assert (container["exclusive_cpus"], container["gpus"]) == (list(got.cpus), ["card0"])
     assert [gpu["users"] for gpu in document["gpus"]] == [["default/a/main"], [], [], []]
     assert (event["reason"], event["involvedObject"]["name"]) == ("WishNotMet", "a")
     assert container["unmet"][0] in event["message"]

@@ -23,6 +23,10 @@ class Command(click.Command):
 
     error_status = Exit.BAD_INPUT
 
+    def get_short_help_str(self, limit: int = 45) -> str:
+        """Wrapped rather than cut off."""
+        return super().get_short_help_str(max(limit, 200))
+
     def invoke(self, ctx: click.Context) -> None:
         try:
             super().invoke(ctx)

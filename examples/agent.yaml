@@ -1,0 +1,7 @@
+#   closeknit plan examples/inference.yaml --config examples/agent.yaml --root sample:server
+gpu:
+  sharedDevNum: 4
+  preferredAllocationPolicy: balanced
+  resourceManager: true
+cpuPolicy:
+  reservedResources: {cpu: "cpuset:0,32"}
