@@ -1,0 +1,52 @@
+"""What a node tells the scheduler: all that its next decision depends on."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct, field
+
+from closeknit.gpu.settings import GpuSettings
+from closeknit.model.gpu import Gpu
+from closeknit.model.gpu_claim import Claim
+from closeknit.model.kubelet import Assignments, KnownDevice, KubeletNode, KubeletSettings
+from closeknit.model.machine import Machine
+from closeknit.model.policy import PolicySettings
+from closeknit.model.power import PowerHardware
+from closeknit.model.workload import Placed
+
+
+class NodeSetup(Struct, frozen=True, kw_only=True):
+    """What seldom changes, and is the same on like nodes."""
+
+    machine: Machine
+    kubelet: KubeletSettings = KubeletSettings()
+    devices: Mapping[str, tuple[KnownDevice, ...]] = field(default_factory=dict)  # by resource
+    unlocated_resources: frozenset[str] = frozenset()
+    cpu_policy: PolicySettings | None = None  # None where the kubelet manages the CPUs
+    power: PowerHardware | None = None  # for CPU classes
+    gpu: GpuSettings | None = None  # None where the agent offers no GPUs
+    gpus: tuple[Gpu, ...] = ()  # offered and healthy, with the memory that can be booked
+
+
+class NodeUsage(Struct, frozen=True, kw_only=True):
+    """Who has what."""
+
+    assignments: Assignments = Assignments()
+    pod_names: Mapping[str, str] = field(default_factory=dict)  # UID -> namespace/name
+    placed: tuple[Placed, ...] = ()  # by the CPU policy
+    claims: tuple[Claim, ...] = ()  # on the GPUs
+
+
+class NodeReport(Struct, frozen=True):
+    setup: NodeSetup
+    usage: NodeUsage = NodeUsage()
+
+    @property
+    def kubelet_node(self) -> KubeletNode:
+        return KubeletNode(
+            machine=self.setup.machine,
+            settings=self.setup.kubelet,
+            devices=self.setup.devices,
+            unlocated_resources=self.setup.unlocated_resources,
+            assignments=self.usage.assignments,
+            pod_names=self.usage.pod_names,
+        )
