@@ -39,8 +39,12 @@ def kubelet_options(command: Callable[..., None]) -> Callable[..., None]:
         command(*arguments, paths=paths, **options)
 
     decorated: Callable[..., None] = with_paths
-    for name, (metavar, text) in reversed(_OPTIONS.items()):
-        flag = f"--{name.replace('_', '-')}"
-        path = click.Path(readable=False)  # for the shell's completion; the query checks it
-        decorated = click.option(flag, type=path, metavar=metavar, help=text)(decorated)
+    for name in reversed(_OPTIONS):
+        decorated = path_option(name)(decorated)
     return decorated
+
+
+def path_option(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    metavar, text = _OPTIONS[name]
+    path = click.Path(readable=False)  # for the shell's completion; the query checks it
+    return click.option(f"--{name.replace('_', '-')}", type=path, metavar=metavar, help=text)

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from closeknit.formats.versioned import NewerFormatError
 from closeknit.model.errors import InputError
 from closeknit.model.idset import MAX_ID, IdSet
-from closeknit.model.wishes import Wishes
+from closeknit.model.wishes import AffinityRule, Expression, HintKind, Operator
 from closeknit.model.workload import Placed
 from closeknit.scheduling.report import NodeSetup, NodeUsage
 
@@ -33,6 +33,7 @@ MAX_TEXT = 256 * 1024  # the API server's limit for all annotations of one objec
 MAX_BYTES = 4 * 1024 * 1024  # once decompressed
 
 _CURE = "Check the log of the node's agent, which writes it"
+_SOME_AFFINITY = (AffinityRule(None, Expression((), Operator.ALWAYS_TRUE), 0),)
 
 
 def encode_setup(setup: NodeSetup) -> str:
@@ -56,23 +57,35 @@ def decode_usage(text: str, where: str) -> NodeUsage:
 
 
 def _bare(placed: Placed) -> Placed:
-    said = placed.workload.wishes
-    # These change what a container that is already placed leaves for others.
-    wishes = Wishes(
-        preserve_cpus=said.preserve_cpus,
-        preserve_memory=said.preserve_memory,
-        hide_hyperthreads=said.hide_hyperthreads,
-        memory_kinds=said.memory_kinds,
+    """Keep what decides whether it can be moved for a newcomer: that it has hints, or affinity."""
+    workload = placed.workload
+    wishes = replace(
+        workload.wishes,
+        affinity=_SOME_AFFINITY if workload.wishes.affinity else (),
+        allowed_hint_paths=None,
+        denied_hint_paths=None,
+        scheduling_class=None,
+        ignored=(),
+        errors=(),
     )
+    hints = {
+        replace(hint, source="") if hint.kind is HintKind.MOUNT else hint: None
+        for hint in workload.hints
+    }
     return Placed(
-        replace(placed.workload, labels={}, pod_labels={}, wishes=wishes, hints=()),
+        replace(workload, labels={}, pod_labels={}, wishes=wishes, hints=tuple(hints)),
         replace(placed.placement, why=(), unmet=()),
     )
 
 
 def _encode(value: Struct) -> str:
-    packed = zlib.compress(msgspec.msgpack.encode(_plain(value)))
-    return f"{FORMAT}:{binascii.b2a_base64(packed, newline=False).decode()}"
+    if len(content := msgspec.msgpack.encode(_plain(value))) >= MAX_BYTES:
+        raise too_large()
+    return f"{FORMAT}:{binascii.b2a_base64(zlib.compress(content), newline=False).decode()}"
+
+
+def too_large() -> InputError:
+    return InputError("The node's report", "is too large", "Offer fewer shares of each device")
 
 
 def _plain(value: Any) -> Any:

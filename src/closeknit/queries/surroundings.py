@@ -28,7 +28,7 @@ from closeknit.model.surroundings import (
     SocketState,
     Surroundings,
 )
-from closeknit.queries.kubelet_places import locate_files, top_of
+from closeknit.services.kubelet_places import locate_files, top_of
 
 _REGISTRATION = "kubelet.sock"
 _MAX_PLUGINS = 256

@@ -41,6 +41,7 @@ class Bookkeeper:
         self.claims = {claim.key: claim for claim in self._file.load(gpu_claims.decode) or ()}
         self.held: Mapping[ClaimKey, tuple[str, ...]] = {}
         self.on_claim: Callable[[Claim], None] = lambda _: None
+        self.listeners: list[Callable[[], None]] = []
 
     def look_again(self) -> None:
         self._wake.set()
@@ -64,6 +65,8 @@ class Bookkeeper:
         before, self.claims = self.claims, claims
         if claims != before:
             self._file.save(gpu_claims.encode(claims.values()))
+            for listener in self.listeners:
+                listener()
         for key, claim in claims.items():
             if key not in before or before[key].ids != claim.ids:
                 log.info("%s/%s: %s", claim.pod, key.container, " ".join(claim.why))

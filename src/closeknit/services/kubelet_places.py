@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from closeknit.formats.documents import MAX_BYTES
+from closeknit.formats.kubelet_flags import KubeletFlags
 from closeknit.host.files.folder import Folder
 from closeknit.host.files.tree import Tree
 from closeknit.host.root import Root
@@ -20,13 +21,17 @@ def top_of(root: Root) -> Place:
 
 
 def locate_files(top: Place, paths: KubeletPaths) -> Layout:
+    return layout_with(top, paths, find_kubelet(top.files))
+
+
+def layout_with(top: Place, paths: KubeletPaths, flags: KubeletFlags | None) -> Layout:
     given = Overrides(
         folder=_folder(paths.kubelet_dir, "--kubelet-dir"),
         config=_file(paths.kubelet_config, "--kubelet-config"),
         drop_ins=_folder(paths.kubelet_config_dir, "--kubelet-config-dir"),
         device_plugins=_folder(paths.device_plugin_dir, "--device-plugin-dir"),
     )
-    return find_layout(top, find_kubelet(top.files), given)
+    return find_layout(top, flags, given)
 
 
 def locate_socket(root: Root, layout: Layout, paths: KubeletPaths) -> Path | None:

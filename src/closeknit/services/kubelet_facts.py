@@ -1,0 +1,72 @@
+"""Puts a kubelet's files and its PodResources answer together, for `explain` and the reporter."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from closeknit.admission.release import without_pods
+from closeknit.formats import devices_file
+from closeknit.formats.kubelet_state import StateFiles
+from closeknit.kubelet import pod_folders
+from closeknit.kubelet.active_pods import match_pods
+from closeknit.kubelet.layout import Layout
+from closeknit.kubelet.place import Place
+from closeknit.model.kubelet import KnownDevice, KubeletNode, KubeletSettings
+from closeknit.model.machine import Machine
+
+if TYPE_CHECKING:
+    from closeknit.kubelet.pod_resources import Report
+
+
+class KubeletFacts(Struct, frozen=True, kw_only=True):
+    """What was found, with what was not as None, so that a snapshot can lack the same."""
+
+    settings: KubeletSettings | None
+    state: StateFiles  # without departed pods
+    devices: Mapping[str, tuple[KnownDevice, ...]] | None
+    pod_names: Mapping[str, str]
+
+
+def node_of(facts: KubeletFacts, machine: Machine) -> KubeletNode:
+    held, registered = facts.state.assignments, facts.state.registered or {}
+    devices = dict(facts.devices or {})
+    unlocated = frozenset(name for name, ids in registered.items() if ids and name not in devices)
+    for name in (*registered, *(name for names in held.devices.values() for name in names)):
+        if name not in unlocated:
+            devices.setdefault(name, ())
+    return KubeletNode(
+        machine=machine,
+        settings=facts.settings or KubeletSettings(),
+        devices=devices,
+        unlocated_resources=unlocated,
+        assignments=held,
+        pod_names=facts.pod_names,
+    )
+
+
+def known_devices(
+    top: Place, state: StateFiles, report: "Report | None"
+) -> Mapping[str, tuple[KnownDevice, ...]] | None:
+    devices = None
+    if (content := (top / devices_file.PATH).read()) is not None:
+        devices = devices_file.decode(content, str(top / devices_file.PATH))
+    elif report:  # it leaves out a resource that has no healthy device
+        devices = dict.fromkeys(state.registered or (), ()) | report.devices
+    return devices
+
+
+def without_departed(
+    state: StateFiles, layout: Layout, report: "Report | None", names: Mapping[str, str]
+) -> tuple[StateFiles, dict[str, str]]:
+    held = state.assignments
+    # A copied root may have only some of the pods' folders, so they count on a live node alone.
+    with_folder = pod_folders.read_pod_uids(layout.folder) if report or layout.flags else None
+    if report:
+        active = match_pods(held, report.pods, names, with_folder)
+    else:
+        active = {uid: names.get(uid) for uid in held.pods if not with_folder or uid in with_folder}
+    if departed := frozenset(held.pods) - active.keys():
+        state = replace(state, assignments=without_pods(held, departed))
+    return state, {uid: name for uid, name in active.items() if name}

@@ -1,0 +1,1 @@
+"""Publishes what the scheduler needs to know of this node."""
