@@ -17,8 +17,7 @@ from closeknit.model.devices import Choice, Grant, NotGrantedError
 from closeknit.model.gpu_claim import Claim
 from closeknit.model.pod import Container, Pod, Role
 from closeknit.model.workload import NotPlacedError, Workload
-from closeknit.placement import decide, joint
-from closeknit.placement.demand import GpuSite
+from closeknit.placement import decide, holds, joint
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.report import ContainerPlan, PodPlan, describe
 
@@ -62,34 +61,37 @@ class Planner(Struct, frozen=True):
 
     def admit(self, state: NodeState, pod: Pod) -> tuple[NodeState, list[_Arrival]]:
         """Raise NotPlacedError or NotGrantedError; the state is then as it was."""
-        ledger, claims, arrivals = state.ledger, list(state.claims), []
-        workloads = self.workloads_of(pod)
-        sites: tuple[GpuSite, ...] = (
-            joint.sites_of(ledger.policy, self.stock) if self.together else ()
-        )
+        ledger, claims = state.ledger, list(state.claims)
+        workloads, held = dict(self.workloads_of(pod)), list[Workload]()
+        envs: dict[str, dict[str, str]] = {one.name: {} for one in pod.containers}
+        # The kubelet gives every container its devices before the runtime creates the first.
         for container in pod.containers:
-            workload, env = workloads[container.name], dict[str, str]()
             self._check_offered(container)
+            name = container.name
             for resource in gpu_counts(container, self.stock.resources):
                 request = self.make_request(pod, container, resource)
-                user = joint.final_user(request)
-                ids = self._choose(
-                    ledger, claims, request, workload if user is container else workloads[user.name]
-                )
+                user = workloads[joint.final_user(request).name]
+                ids = self._choose(ledger, claims, request, user)
                 claims.append(book(self.stock, claims, request, ids))
-                env = self._environment(request, claims[-1]) | env
-                workload = joint.with_gpus(
-                    ledger.policy, workload, filter(None, map(self.stock.gpu_of, ids))
-                )
+                envs[name] = self._environment(request, claims[-1]) | envs[name]
+                gpus = filter(None, map(self.stock.gpu_of, ids))
+                workloads[name] = joint.with_gpus(ledger.policy, workloads[name], gpus)
+            if self.together and workloads[name].gpus and container.role is not Role.INIT:
+                held.append(workloads[name])
+                ledger = holds.hold(ledger, workloads[name])
+
+        sites, arrivals = joint.sites_of(ledger.policy, self.stock) if self.together else (), []
+        for container in pod.containers:
+            workload, is_init = workloads[container.name], container.role is Role.INIT
+            held = [one for one in held if one is not workload]
+            place = partial(decide.admit, workload=workload, sites=sites)
             try:
-                ledger = decide.admit(ledger, workload, sites)
+                ledger = holds.make_way(ledger, held, workload, place)
             except NotPlacedError as error:
                 raise NotPlacedError(f"closeknit cannot place {workload.title}: {error}") from None
-            arrivals.append(
-                _Arrival(workload, env, ledger if container.role is Role.INIT else None)
-            )
-            if container.role is Role.INIT:
-                ledger = decide.release(ledger, [workload.id])
+            arrivals.append(_Arrival(workload, envs[container.name], ledger if is_init else None))
+            if is_init:
+                ledger = holds.renew(decide.release(ledger, [workload.id]), held)
         return NodeState(ledger, tuple(claims)), arrivals
 
     def _check_offered(self, container: Container) -> None:

@@ -81,7 +81,7 @@ def make_plan(
         stock_of(machine, settings.gpu, sizing),
         partial(workloads_of_pod if settings.cpu_policy else _left_alone, policy),
         make_request,
-        together=is_agents and settings.cpu_policy is not None,
+        together=is_agents and policy.settings.pin_cpu,
     )
     pods = [replace(pod, uid=f"planned-{number}") for number, pod in enumerate(pods)]
     state, plans = planner.plan(NodeState(adoption.ledger, _claims(root)), pods)

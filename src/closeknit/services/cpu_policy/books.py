@@ -6,8 +6,8 @@ from pathlib import Path
 
 from closeknit.host.journal import Journal
 from closeknit.host.resource_files import ResourceFiles
-from closeknit.model.workload import NotPlacedError, Placed, Workload
-from closeknit.placement import decide
+from closeknit.model.workload import Placed, Workload
+from closeknit.placement import decide, holds
 from closeknit.placement.demand import GpuSite
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.pinning import exported, pinning_of, touched
@@ -24,6 +24,7 @@ class Books:
         self.files = ResourceFiles(state_folder)
         self.courier = Courier(lambda: self.ledger)
         self.sites: Sequence[GpuSite] = ()  # known only in the agent
+        self.holds: dict[str, Workload] = {}  # by ID; also those that have given way for now
         self.on_unmet: Callable[[Placed, list[str]], None] = lambda *_: None
         self.placements = 0  # of new containers, for the metrics
         self.listeners: list[Callable[[], None]] = []
@@ -35,6 +36,7 @@ class Books:
         old, self.ledger = self.ledger, new
         if new is old:
             return
+        self._forget_used_holds()
         ids = [id_ for id_ in touched(old, new) if not new.placed[id_].workload.is_hold]
         gone = [
             id_
@@ -55,11 +57,12 @@ class Books:
     def reopen(self, new: Ledger) -> None:
         """Start over from what Synchronize has shown."""
         self._tell_unmet(new.placed.values(), self.remembered or self.ledger.placed)
-        self.ledger, self.remembered = new, None
+        self.ledger, self.remembered = holds.renew(new, self.holds.values()), None
+        self._forget_used_holds()
         self.journal.replace_all(new.placed.values())
         self.files.keep_only(new.placed)
         for container_id, placed in new.placed.items():
-            self.files.update(container_id, exported(new, placed))
+            self.files.update(container_id, exported(self.ledger, placed))
         self._announce()
 
     def _tell_unmet(self, now: Iterable[Placed], before: Mapping[str, Placed]) -> None:
@@ -69,14 +72,29 @@ class Books:
                 self.on_unmet(placed, notes)
 
     def admitted(self, workload: Workload) -> Ledger:
-        """CPUs that are held for a container to come give way to one that is here."""
-        try:
-            return decide.admit(self.ledger, workload, self.sites)
-        except NotPlacedError:
-            holds = [id_ for id_, one in self.ledger.placed.items() if one.workload.is_hold]
-            if not holds:
-                raise
-            return decide.admit(decide.release(self.ledger, holds), workload, self.sites)
+        return self._past_holds(workload, lambda at: decide.admit(at, workload, self.sites))
+
+    def resized(self, workload: Workload) -> Ledger:
+        return self._past_holds(workload, lambda at: decide.resize(at, workload, self.sites))
+
+    def _past_holds(self, workload: Workload, place: Callable[[Ledger], Ledger]) -> Ledger:
+        return holds.make_way(self.ledger, list(self.holds.values()), workload, place)
+
+    def hold(self, workload: Workload) -> None:
+        if self.ledger.earlier_instance(workload) in (None, workload.id):
+            self.holds[workload.id] = workload
+            self.commit(holds.hold(self.ledger, workload))
+
+    def release(self, ids: Sequence[str]) -> None:
+        """Of containers or of holds."""
+        for id_ in ids:
+            self.holds.pop(id_, None)
+        if (ledger := decide.release(self.ledger, ids)) is not self.ledger:
+            self.commit(holds.renew(ledger, self.holds.values()))
+
+    def _forget_used_holds(self) -> None:
+        instance = self.ledger.earlier_instance
+        self.holds = {id_: one for id_, one in self.holds.items() if instance(one) in (None, id_)}
 
     def _announce(self) -> None:
         for listener in self.listeners:

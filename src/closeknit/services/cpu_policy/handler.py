@@ -94,7 +94,7 @@ class PolicyHandler:
             workload = workloads.resized(books.ledger.policy, placed.workload, wanted)
             if workload is not placed.workload:
                 try:
-                    books.commit(decide.resize(books.ledger, workload, books.sites))
+                    books.commit(books.resized(workload))
                 except NotPlacedError as error:
                     raise _refusal("resize", workload, error) from None
                 asyncio.get_running_loop().call_soon(log_placement, books.ledger, container.id)
@@ -122,7 +122,7 @@ class PolicyHandler:
         self._release([id_ for id_, one in placed.items() if one.workload.pod_id == pod_id])
 
     def _release(self, container_ids: list[str]) -> None:
-        self._books.commit(decide.release(self._books.ledger, container_ids))
+        self._books.release(container_ids)
         for container_id in container_ids:
             if timer := self._cold_starts.pop(container_id, None):
                 timer.cancel()
