@@ -10,14 +10,16 @@ import click
 
 from closeknit import __version__
 from closeknit.cli.common import Command, root_option
+from closeknit.cli.report_options import report_options, reporter_services
 from closeknit.model import node_paths
 from closeknit.model.errors import InputError
 
 if TYPE_CHECKING:
     from closeknit.formats.agent_config import AgentConfig
     from closeknit.host.root import Root
-    from closeknit.services.agent.agent import AgentOptions
+    from closeknit.services.agent.agent import Agent, AgentOptions
     from closeknit.services.cluster_link import ClusterLink
+    from closeknit.services.cluster_policy.for_agent import ClusterConfiguredAgent
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,18 @@ def _path_option(name: str, usual: str) -> Callable[[Callable[..., None]], Calla
     type=click.Path(readable=False),
     metavar="FILE",
     help="Reloaded when it changes. Without it, GPUs are offered and CPUs are left alone.",
+)
+@click.option(
+    "--config-namespace",
+    metavar="NAME",
+    help="Take the CPU policy from the TopologyAwarePolicy objects there, if one is this node's.",
+)
+@click.option(
+    "--config-group-label",
+    default="config.nri/group",
+    show_default=True,
+    metavar="KEY",
+    help="The node label that names its group.",
 )
 @root_option
 @click.option(
@@ -62,6 +76,7 @@ def _path_option(name: str, usual: str) -> Callable[[Callable[..., None]], Calla
 @click.option(
     "-v", "--verbosity", type=int, default=0, metavar="N", help="From 2, log each allocation too."
 )
+@report_options
 @_path_option("--device-plugin-dir", node_paths.DEVICE_PLUGIN_DIR)
 @_path_option(
     "--pod-resources-socket", f"{node_paths.KUBELET_DIR}/{node_paths.POD_RESOURCES_SOCKET}"
@@ -91,16 +106,34 @@ def command(config: str | None, root: str, **options: Any) -> None:
     start_logging(options["verbosity"], as_json=options["log_format"] == "json")
     file, where = ConfigFile(config) if config else None, config or "The default configuration"
     first, node = _decode(file.content if file else b"", where), open_root(root)
-    agent = Agent(node, _options(node, options), _link(options["node_name"], options["kubeconfig"]))
+    places = _options(node, options)
+    plain = Agent(node, places, _link(options["node_name"], options["kubeconfig"]))
+    agent = _from_cluster(plain, places, options) if options["config_namespace"] else plain
     log.info("closeknit %s agent", __version__)
     agent.start(first, where)
-    services = agent.services()
+    services = agent.services() | reporter_services(node, plain, options)
     if file:
-        reload = partial(
-            file.follow, lambda content: agent.configure(_decode(content, where), where)
-        )
+        reload = partial(file.follow, lambda content: agent.reload(_decode(content, where), where))
         services["The configuration's watch"] = reload
     run_daemon(services)
+
+
+def _from_cluster(
+    agent: "Agent", places: "AgentOptions", given: dict[str, Any]
+) -> "ClusterConfiguredAgent":
+    from closeknit.services.cluster_policy.for_agent import ClusterConfiguredAgent
+    from closeknit.services.cluster_policy.source import SourceOptions
+
+    if agent.link is None:
+        cure = "Give the node's name, and a kubeconfig or a service account"
+        raise InputError("--config-namespace", "needs the cluster", cure)
+    options = SourceOptions(
+        node_name=given["node_name"],
+        namespace=given["config_namespace"],
+        group_label=given["config_group_label"],
+        state_folder=places.cpu.state_folder,
+    )
+    return ClusterConfiguredAgent(agent, agent.link.cluster, options)
 
 
 def _decode(content: bytes, where: str) -> "AgentConfig":

@@ -27,10 +27,19 @@ async def serve_status(path: Path, content: Callable[[], bytes]) -> None:
             while True:
                 client, _ = await loop.sock_accept(listening)
                 with client, suppress(OSError):
-                    await asyncio.wait_for(loop.sock_sendall(client, content()), _SECONDS)
+                    await asyncio.wait_for(loop.sock_sendall(client, _answer(content)), _SECONDS)
         finally:
             with suppress(OSError):
                 path.unlink()
+
+
+def _answer(content: Callable[[], bytes]) -> bytes:
+    """Repeated failures of the service would fail /healthz, so asking could end the agent."""
+    try:
+        return content()
+    except Exception:
+        log.exception("The status could not be gathered")
+        return b""
 
 
 async def _listen(path: Path) -> socket.socket:
@@ -41,6 +50,8 @@ async def _listen(path: Path) -> socket.socket:
             with socket_address(path) as address:
                 if is_served(address):
                     raise OSError(errno.EADDRINUSE, "another agent serves it")
+                if path.exists() and not path.is_socket():
+                    raise OSError(errno.EEXIST, "something else is there")
                 path.unlink(missing_ok=True)
                 listening.bind(address)
             os.chmod(path, 0o600)  # nobody can connect before listen()
@@ -60,8 +71,11 @@ def ask_status(path: Path) -> bytes:
             client.settimeout(_SECONDS)
             client.connect(address)
             with client.makefile("rb") as stream:
-                return stream.read(_MAX_BYTES)
+                answer = stream.read(_MAX_BYTES)
     except OSError as error:
         denied = isinstance(error, PermissionError)
         cure = "Run as root" if denied else "Check that `closeknit agent` runs, or give --socket"
         raise InputError(str(path), f"gave no answer ({error.strerror or error})", cure) from error
+    if not answer:
+        raise InputError(str(path), "hung up without an answer", "See the agent's log")
+    return answer

@@ -33,6 +33,12 @@ async def keep_feature_file(root: Root, settings: LabelSettings, path: Path) -> 
         await _keep_file(path, lambda: build_labels(discover_gpus(root), settings), changed)
 
 
+def uses_feature_file(target: LabelTarget, path: Path) -> bool:
+    with suppress(OSError):
+        return target is LabelTarget.NFD or (target is LabelTarget.AUTO and path.parent.is_dir())
+    return False
+
+
 async def publish_labels(
     scanner: Scanner, settings: LabelSettings, path: Path, link: "ClusterLink | None"
 ) -> None:
@@ -50,9 +56,9 @@ async def publish_labels(
 
     scanner.listeners.append(scanned.set)
     try:
-        await changed(None if not scanner.gpus else 0)
+        await changed(0 if scanner.has_scanned else None)
         target = gpu.labels
-        if target is LabelTarget.NFD or (target is LabelTarget.AUTO and path.parent.is_dir()):
+        if uses_feature_file(target, path):
             await _keep_file(path, labels, changed)
         elif link is None and target is not LabelTarget.NONE:
             log.warning("No labels are published: there is neither %s nor a cluster.", path.parent)

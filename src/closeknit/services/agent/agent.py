@@ -30,7 +30,7 @@ from closeknit.services.cpu_policy.tuner import describe, restore_originals
 from closeknit.services.daemon import Service, Slot
 from closeknit.services.gpu.paths import PluginPaths
 from closeknit.services.gpu.plugin import GpuPlugin
-from closeknit.services.labeler import publish_labels
+from closeknit.services.labeler import publish_labels, uses_feature_file
 from closeknit.services.monitoring import Monitor, Parts
 
 if TYPE_CHECKING:
@@ -88,6 +88,10 @@ class Agent:
             self._unsuited = str(error)
             self._listen_as_in(config)  # so that /readyz can say why
 
+    def reload(self, config: AgentConfig, where: str) -> None:
+        """Where the policy did not suit before either, that does not hold up the GPUs' changes."""
+        (self.start if self._unsuited else self.configure)(config, where)
+
     def configure(self, config: AgentConfig, where: str, restore: bool = True) -> None:
         """Raise InputError, with nothing changed, if the node does not allow it."""
         was_joint = self.cpu is not None
@@ -101,6 +105,8 @@ class Agent:
             self._cpu_slot.replace({"The restoring of CPU settings": undo})
         if config.gpu != self.config.gpu or was_joint != (self.cpu is not None):
             self._start_gpu(config.gpu)
+        if self.link:
+            self.link.offer_classes(self.cpu.books.ledger.policy if self.cpu else None)
         self.config, self._unsuited = config, None
         self._listen_as_in(config)
 
@@ -132,10 +138,15 @@ class Agent:
                 publish_labels, plugin.scanner, options.sizing, options.gpu.feature_file, self.link
             )
             services = plugin.services() | {"The labeler": labeler}
-        elif self.link and self.config.gpu:
+        if self.link and self._is_on_node(self.config.gpu) and not self._is_on_node(settings):
             self.link.node.publish({}, {})
         self._gpu_slot.replace(services)
         self._share_sites()
+
+    def _is_on_node(self, settings: GpuSettings | None) -> bool:
+        """Whether labels and resources go straight to the API server."""
+        path = self._options.gpu.feature_file
+        return settings is not None and not uses_feature_file(settings.labels, path)
 
     def _share_sites(self) -> None:
         if self.cpu:
@@ -156,7 +167,10 @@ class Agent:
 
     def _parts(self) -> Iterator[PartStatus]:
         offered = self.gpu and f"offers {wording.count(len(self.gpu.scanner.stock.gpus), 'GPU')}"
-        yield PartStatus("GPU plugin", offered or "is off", fine=True)
+        if all(Parts(gpu=self.gpu).resources().values()):
+            yield PartStatus("GPU plugin", offered or "is off", fine=True)
+        else:
+            yield PartStatus("GPU plugin", f"{offered}, and waits for the kubelet", fine=False)
         if self.cpu is None:
             yield PartStatus("CPU policy", self._unsuited or "is off", fine=not self._unsuited)
         else:

@@ -9,6 +9,7 @@ from closeknit.formats.agent_status import AgentStatus, GpuStatus, PartStatus
 from closeknit.gpu.pools import pool_of
 from closeknit.model.gpu_claim import Claim
 from closeknit.model.occupancy import Occupancy, Occupant
+from closeknit.model.pod import Role
 from closeknit.placement.report import ContainerPlan, PodPlan, describe, occupancy_of
 from closeknit.services.cpu_policy.service import CpuPolicy
 from closeknit.services.gpu.plugin import GpuPlugin
@@ -28,9 +29,9 @@ def gather(
             one, workload = describe(ledger, placed, claims), placed.workload
             one = replace(one, why=(_WAITING, *one.why)) if workload.is_hold else one
             by_pod[f"{workload.namespace}/{workload.pod_name}"].append(one)
-    else:
-        for claim in claims:
-            by_pod[claim.pod].append(_gpus_only(claim))
+    for claim in _unplaced(claims, cpu):
+        by_pod[claim.pod].append(_gpus_only(claim))
+    if not cpu:
         occupants = (
             Occupant(name=f"{pod}/{c.name}", gpus=c.gpus) for pod in by_pod for c in by_pod[pod]
         )
@@ -42,6 +43,15 @@ def gather(
     return AgentStatus(
         version=version, parts=tuple(parts), gpus=gpus, pods=pods, occupancy=occupancy
     )
+
+
+def _unplaced(claims: Sequence[Claim], cpu: CpuPolicy | None) -> Iterator[Claim]:
+    """A container keeps its GPUs while it waits to restart, or the runtime is away."""
+    placed = cpu.books.ledger.placed.values() if cpu else ()
+    shown = {(one.workload.pod_uid, one.workload.name) for one in placed}
+    for claim in claims:
+        if claim.key[:2] not in shown and not (cpu and claim.role is Role.INIT):
+            yield claim
 
 
 def _gpus_only(claim: Claim) -> ContainerPlan:

@@ -52,6 +52,7 @@ class Scanner:
         self._asked: tuple[Sequence[Gpu], Sequence[Gpu]] = (), ()
         self.gpus: Sequence[Gpu] = ()  # of any vendor
         self.stock = Stock(settings)
+        self.has_scanned = False
         self.listeners: list[Callable[[], None]] = []
 
     def scan(self) -> tuple[Resource, ...]:
@@ -70,7 +71,8 @@ class Scanner:
             unhealthy=self._health.unhealthy if self._health else (),
             groups={gpu.key: self._groups(gpu) for gpu in offered if settings.non_root_access},
         )
-        before = self.gpus, self.stock
+        before = (self.gpus, self.stock) if self.has_scanned else None
+        self.has_scanned = True
         self.gpus = [verdict.gpu for verdict in judged]
         self.stock = Stock(
             settings, built, bookable_memory(offered, self._sizing or LabelSettings())
