@@ -4,7 +4,9 @@ import re
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
+from closeknit.gpu.fractions.portions import heirs
 from closeknit.gpu.stock import Request
 from closeknit.model.gpu_claim import Order, Orders
 from closeknit.model.pod import Container, Pod, Role
@@ -23,7 +25,20 @@ class _Entry(msgspec.Struct):
 
 
 def make_request(pod: Pod, container: Container, resource: str) -> Request:
-    return Request(pod, container, resource, read_orders(pod, container))
+    orders = read_orders(pod, container)
+    if not orders.source:
+        orders = _of_heir(pod, container, resource)
+    return Request(pod, container, resource, orders)
+
+
+def _of_heir(pod: Pod, container: Container, resource: str) -> Orders:
+    """The kubelet hands an init container's cards on, so it must take those named for its heir."""
+    count = container.limits.get(resource, 0)
+    for heir in heirs(pod, container, resource):
+        orders = read_orders(pod, heir)
+        if len(orders.gpus) == heir.limits[resource] >= count:
+            return replace(orders, gpus=tuple(Order(one.gpu) for one in orders.gpus[:count]))
+    return Orders()
 
 
 def read_orders(pod: Pod, container: Container) -> Orders:
@@ -33,11 +48,12 @@ def read_orders(pod: Pod, container: Container) -> Orders:
         if source not in pod.annotations:
             continue
         try:
-            if max(len(pod.annotations.get(key, "")) for key in (source, GAS_TILES)) > MAX_BYTES:
+            keys = (OURS,) if source == OURS else (GAS_CARDS, GAS_TILES)
+            if any(len(pod.annotations.get(key, "")) > MAX_BYTES for key in keys):
                 raise ValueError(f"it is longer than {MAX_BYTES} bytes")
             if gpus := read(pod, container):
                 return Orders(source, gpus, assumes_like_cards=source == GAS_CARDS)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
             problems.append(Orders(source, problem=str(error)[:200]))
     return next(iter(problems), Orders())
 

@@ -34,8 +34,8 @@ def book(
     """Raise NotGrantedError if it does not fit. One that already runs is booked all the same."""
     left = rooms(stock.gpus, claims, request.pod.uid)
     gpus = [gpu for device_id in ids if (gpu := stock.gpu_of(device_id))]
-    gpus.sort(key=lambda gpu: (-len(left[gpu.key].tiles), -left[gpu.key].millicores, gpu.key))
     portions = stock.portions(request.container, request.resource)
+    gpus = _line_up(gpus, portions, left)
     orders = ordered_gpus(stock, request)
     followed = sorted(gpu.key for gpu, _ in orders) == sorted(gpu.key for gpu in gpus)
     wanted_tiles = [tiles for _, tiles in orders] if followed else [None] * len(gpus)
@@ -45,7 +45,7 @@ def book(
         room = left[gpu.key]
         if not room.holds(portion):
             if not already_running:
-                raise NotGrantedError(_no_room(stock, request, portion, before))
+                raise NotGrantedError(_no_room(stock, request, gpu, portion, before))
             unmet.append(f"{gpu.card} is over-committed: it had {room} left for {portion}.")
         if tiles is not None and not (
             len(set(tiles)) == portion.tiles and set(tiles) <= set(room.tiles)
@@ -70,6 +70,20 @@ def book(
     )
 
 
+def _line_up(
+    gpus: Sequence[Gpu], portions: Sequence[Portion], left: Mapping[str, Room]
+) -> list[Gpu]:
+    """The first portions carry the remainders, so each goes to a GPU that has room for it."""
+    left, lined_up = dict(left), []
+    waiting = sorted(gpus, key=lambda g: (-len(left[g.key].tiles), -left[g.key].millicores, g.key))
+    for portion in portions[: len(gpus)]:
+        gpu = next((one for one in waiting if left[one.key].holds(portion)), waiting[0])
+        waiting.remove(gpu)
+        lined_up.append(gpu)
+        left[gpu.key] = left[gpu.key].after(portion)
+    return lined_up + waiting
+
+
 def _describe(stock: Stock, share: Share) -> str:
     parts = (
         [str(Portion(share.millicores, share.memory))] if share.millicores or share.memory else []
@@ -78,15 +92,25 @@ def _describe(stock: Stock, share: Share) -> str:
     return " of ".join(filter(None, [", ".join(parts), stock.by_key[share.gpu].card]))
 
 
-def _no_room(stock: Stock, request: Request, portion: Portion, left: Mapping[str, Room]) -> str:
+def _no_room(
+    stock: Stock, request: Request, given: Gpu, portion: Portion, left: Mapping[str, Room]
+) -> str:
     devices = stock.resources[request.resource].devices
     states = [
         f"{d.name} has {left[stock.by_card[d.name].key]}" for d in devices[:_MOST_CARDS_NAMED]
     ]
     count = request.container.limits[request.resource]
+    able = sum(left[stock.by_card[device.name].key].holds(portion) for device in devices)
+    if able >= count:
+        why = f"the kubelet gave it {given.card}, which has too little left"
+    elif able:
+        why = f"only {wording.count(able, 'card')} {'has' if able == 1 else 'have'} that much left"
+    else:
+        why = "no card has that much left"
+    where = "1 GPU" if count == 1 else f"each of {count} GPUs"
     return (
-        f"closeknit: {request.title} needs {portion} on {wording.count(count, 'GPU')} of "
-        f"{request.resource}, and the kubelet's choice has no such room. Left: {'; '.join(states)}"
+        f"closeknit: {request.title} needs {portion} on {where} of {request.resource}, and {why}. "
+        f"Left: {'; '.join(states)}"
     )
 
 

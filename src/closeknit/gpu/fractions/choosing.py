@@ -12,7 +12,7 @@ from closeknit.gpu.pools import pool_named
 from closeknit.gpu.settings import Policy
 from closeknit.gpu.stock import Request, Stock
 from closeknit.model.devices import Choice, NotGrantedError
-from closeknit.model.gpu_claim import Claim, Share
+from closeknit.model.gpu_claim import Claim
 
 
 def follow_orders(
@@ -27,6 +27,10 @@ def follow_orders(
         ids += [id_ for id_ in offered if id_ not in ids and stock.gpu_of(id_) is gpu][:1]
     if len(ids) != choice.size or not set(choice.must_include) <= set(ids):
         return None
+    for portion in _handed_on(stock, request):
+        left = rooms(stock.gpus, claims, request.pod.uid)
+        if not all(left[gpu.key].holds(portion) for gpu, _ in gpus):
+            return None
     return ids if fits(stock, claims, request, ids) else None
 
 
@@ -42,15 +46,20 @@ def choose(stock: Stock, claims: Sequence[Claim], request: Request, choice: Choi
     """Fewer IDs than asked for if too few cards have room."""
     pool, resource = pool_named(request.resource, stock.settings), stock.resources[request.resource]
     own = stock.portions(request.container, request.resource)
-    handed_on = [
-        stock.portions(heir, request.resource)[0]
-        for heir in heirs(request.pod, request.container, request.resource)
-    ]
+    handed_on = _handed_on(stock, request)
     if not any(own) and not any(handed_on):
         return allocation.prefer(pool.policy, resource, choice, pool.distinct)
     left = rooms(stock.gpus, claims, request.pod.uid)
     ids = _deal(stock, request, choice, left, [_largest([portion, *handed_on]) for portion in own])
     return ids if len(ids) == choice.size else _deal(stock, request, choice, left, own)
+
+
+def _handed_on(stock: Stock, request: Request) -> list[Portion]:
+    """What the containers that inherit an init container's cards will need of each."""
+    return [
+        stock.portions(heir, request.resource)[0]
+        for heir in heirs(request.pod, request.container, request.resource)
+    ]
 
 
 def _largest(portions: Iterable[Portion]) -> Portion:
@@ -76,10 +85,7 @@ def _deal(
         available.discard(device_id)
         if (at := resource.positions.get(device_id)) is not None:
             held[at] += 1
-            room = left[key_of[at]]
-            left[key_of[at]] = room.less(
-                Share("", portion.millicores, portion.memory, room.tiles[: portion.tiles])
-            )
+            left[key_of[at]] = left[key_of[at]].after(portion)
 
     def rank(at: int) -> tuple[int, float]:
         """Unless asked to balance, fill cards up: scattered leftovers get pods refused."""

@@ -32,6 +32,9 @@ class Room(Struct, frozen=True):
             tuple(tile for tile in self.tiles if tile not in share.tiles),
         )
 
+    def after(self, portion: Portion) -> "Room":
+        return self.less(Share("", portion.millicores, portion.memory, self.tiles[: portion.tiles]))
+
     def __str__(self) -> str:
         left = Portion(max(self.millicores, 0), max(self.memory or 0, 0), len(self.tiles))
         return f"{left}{' (its memory is unknown)' if self.memory is None else ''}"
