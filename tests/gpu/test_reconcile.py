@@ -1,0 +1,78 @@
+import pytest
+from msgspec.structs import replace
+
+from closeknit.formats.gpu_orders import make_request
+from closeknit.gpu.fractions.reconcile import reconcile
+from closeknit.model.gpu_claim import ClaimKey
+from tests.gpu.sharing import I915, Node, card, container, pod, tiles_of
+
+A, B = (pod(name, container(millicores=400, tiles=1)) for name in "ab")
+KEY_A, KEY_B = (ClaimKey(one.uid, "main", I915) for one in (A, B))
+NODE = Node(card(0), card(1))
+(CLAIM_A,), (CLAIM_B,) = NODE.admit(A), NODE.admit(B)  # tiles 0 and 1 of card0
+
+
+def corrected(claims, held, pods, recent=()):
+    pods = None if pods is None else {one.uid: one for one in pods}
+    return reconcile(NODE.stock, {c.key: c for c in claims}, held, pods, recent, make_request)
+
+
+@pytest.mark.parametrize("pods", [[B], None])
+def test_the_checkpoint_confirms_a_claim_and_its_tiles_stay(pods):
+    after = corrected([CLAIM_B], {KEY_B: CLAIM_B.ids}, pods)
+    assert after == {KEY_B: replace(CLAIM_B, confirmed=True)}
+
+
+def test_nothing_is_dropped_while_nothing_is_known():
+    assert corrected([CLAIM_A], None, None) == {KEY_A: CLAIM_A}
+
+
+@pytest.mark.parametrize("held", [None, {KEY_A: CLAIM_A.ids}])
+@pytest.mark.parametrize(
+    "pods",
+    [[], [replace(A, phase="Succeeded")], [replace(A, phase="Failed")], [replace(A, uid="new")]],
+)
+def test_a_claim_ends_with_its_pod_though_the_checkpoint_lags(held, pods):
+    assert corrected([CLAIM_A], held, pods, [KEY_A]) == {}
+
+
+def test_a_claim_that_the_kubelet_never_saves_lapses():
+    assert corrected([CLAIM_A], {}, [A], [KEY_A]) == {KEY_A: CLAIM_A}
+    assert corrected([CLAIM_A], {}, [A]) == {}
+
+
+def test_the_kubelets_cards_win():
+    (claim,) = corrected([CLAIM_A], {KEY_A: ("card1-3",)}, [A], [KEY_A]).values()
+    assert (claim.ids, claim.shares[0].gpu) == (("card1-3",), card(1).address)
+
+
+def test_a_lost_ledger_is_rebuilt_and_then_stays_put():
+    held = {KEY_A: CLAIM_A.ids, KEY_B: CLAIM_B.ids}
+    after = corrected([], held, [A, B])
+    assert [tiles_of(claim) for claim in after.values()] == [[(0,)], [(1,)]]
+    assert corrected(after.values(), held, [A, B]) == after
+
+
+def test_a_running_container_that_does_not_fit_is_booked_with_a_warning():
+    big = replace(B, containers=(container(millicores=700),))
+    claim = corrected([CLAIM_A], {KEY_A: CLAIM_A.ids, KEY_B: ("card0-5",)}, [A, big])[KEY_B]
+    assert claim.shares[0].millicores == 700
+    assert "card0 is over-committed" in claim.unmet[0]
+
+
+def test_replicas_that_were_mixed_up_keep_the_tiles_that_they_were_told():
+    after = corrected([CLAIM_A, CLAIM_B], {KEY_A: CLAIM_B.ids, KEY_B: CLAIM_A.ids}, [A, B])
+    assert (tiles_of(after[KEY_A]), tiles_of(after[KEY_B])) == ([(1,)], [(0,)])
+    assert not any(claim.unmet for claim in after.values())
+
+
+def test_a_mix_up_of_unlike_pods_is_reported():
+    other = replace(B, containers=(container(tiles=2),))
+    after = corrected([CLAIM_A], {KEY_B: CLAIM_A.ids}, [A, other], [KEY_A])
+    assert list(after) == [KEY_B]
+    assert "taken for another pod" in after[KEY_B].unmet[0]
+
+
+def test_other_plugins_devices_and_cards_that_are_gone_book_nothing():
+    held = {KEY_A._replace(resource="example.com/nic"): ("nic-0",), KEY_B: ("card7-0",)}
+    assert [claim.shares for claim in corrected([], held, [A, B]).values()] == [()]
