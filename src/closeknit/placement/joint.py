@@ -76,7 +76,10 @@ def choose_gpus(
         if len(picks) == 1:
             return picks[0][1]
         if picks:
-            scores = [_score(ledger, workload, _gpus(stock, ids)) for _, ids in picks]
+            scores = [
+                (*_score(ledger, workload, _gpus(stock, ids)), _whole_cards(stock, group))
+                for group, ids in picks
+            ]
             best = [pick for pick, score in zip(picks, scores, strict=True) if score == min(scores)]
             first = choose(
                 Choice(_within(choice, set().union(*(g for g, _ in best))).available, (), 1)
@@ -87,6 +90,15 @@ def choose_gpus(
 
 def _gpus(stock: Stock, ids: Sequence[str]) -> list[Gpu]:
     return list({gpu.key: gpu for id_ in ids if (gpu := stock.gpu_of(id_))}.values())
+
+
+def _whole_cards(stock: Stock, group: set[str]) -> int:
+    """Unshared cards are all one to `balanced` and `packed`, so the smallest group goes first.
+
+    That leaves cards side by side for a container that needs several.
+    """
+    gpus = _gpus(stock, list(group))
+    return sum(pool_of(gpu, stock.settings).shares == 1 for gpu in gpus)
 
 
 def _within(choice: Choice, group: set[str]) -> Choice:
