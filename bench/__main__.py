@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 import closeknit
-from bench import explain, gpu_plugin, nri_policy
+from bench import agent, explain, gpu_plugin, joint, nri_policy
 from bench.report import BenchError, Table, hardware
 
 # A benchmark is a module with `run(quick)`, which yields each table as soon as it is measured.
@@ -14,6 +14,8 @@ BENCHMARKS: dict[str, Callable[[bool], Iterator[Table]]] = {
     "gpu-plugin": gpu_plugin.run,
     "explain": explain.run,
     "nri-policy": nri_policy.run,
+    "joint": joint.run,
+    "agent": agent.run,
 }
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,19 @@ _WATCH = ("watch", "pods")
 
 
 def _pod(index: int) -> dict[str, Any]:
-    """About 10 KiB, most of it of no use to the plugin."""
     limits = {"cpu": "500m", "memory": "1Gi"}
+    return bulky_pod(index, limits, limits) | {"status": {"phase": "Running"}}
+
+
+def bulky_pod(index: int, *limits: Mapping[str, object]) -> dict[str, Any]:
+    """About 10 KiB, most of it of no use to the plugin."""
     annotations = {"kubectl.kubernetes.io/last-applied-configuration": "x" * 3000}
-    pod = pod_manifest(f"pod-{index}", limits, limits, annotations=annotations)
+    pod: dict[str, Any] = pod_manifest(f"pod-{index}", *limits, annotations=annotations)
     for container in pod["spec"]["containers"]:
         container["env"] = [{"name": f"SETTING_{n}", "value": "v" * 30} for n in range(20)]
     pod["metadata"]["labels"] = {f"example.com/label-{n}": f"value-{index}" for n in range(6)}
     pod["metadata"]["managedFields"] = [{"fieldsV1": {f"f:field{n}": {} for n in range(250)}}]
-    return pod | {"status": {"phase": "Running"}}
+    return pod
 
 
 class FakeCluster:

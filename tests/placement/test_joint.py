@@ -1,0 +1,164 @@
+from functools import cache, partial
+from itertools import islice
+
+import pytest
+
+from bench.joint import Node, Tally
+from bench.joint_churn import SHAPES, Shape, arrivals
+from closeknit.formats.agent_config import decode_agent_config
+from closeknit.gpu import allocation
+from closeknit.gpu.labels import LabelSettings
+from closeknit.gpu.settings import GpuSettings, Policy
+from closeknit.host.discovery.machine import discover_machine
+from closeknit.host.root import open_root
+from closeknit.model.devices import Choice
+from closeknit.placement import decide, joint
+from closeknit.placement.ledger import Ledger
+from closeknit.placement.locality import is_local
+from closeknit.queries.plan import stock_of
+from closeknit.services.cpu_policy.setup import policy_on
+from tests.support.placement import GIB, admitted, empty_ledger, placement_of, workload
+from tests.support.shared import REPOSITORY
+
+
+@cache
+def machine(*gpu_nodes):
+    """Two sockets of two NUMA nodes, each with 8 CPUs and 32 GiB. CPU 0 is reserved."""
+    return Shape("small", 2, 4, gpu_nodes).machine()
+
+
+def stock(ledger, shares=1):
+    return stock_of(ledger.policy.machine, GpuSettings(shares=shares), LabelSettings())
+
+
+def on_node(ledger, node, cpus, **fields):
+    near = [ledger.policy.machine.numa_nodes[node].cpus]
+    return admitted(ledger, workload(f"on{node}", "G", cpus, near=near, **fields))
+
+
+def choose(ledger, user, size=1, *, shares=1, policy=Policy.BALANCED, busy=(), must=()):
+    """Return the numbers of the cards."""
+    offer = stock(ledger, shares)
+    (resource,) = offer.resources.values()
+    choice = Choice([id_ for id_ in resource.positions if id_ not in busy], must, size)
+    chooser = partial(allocation.prefer, policy, resource)
+    ids = joint.choose_gpus(ledger, offer, user, choice, chooser)
+    assert len(set(ids)) == size
+    assert set(must) <= set(ids) <= set(choice.available)
+    return sorted(int(id_.partition("-")[0].removeprefix("card")) for id_ in ids)
+
+
+def with_card(ledger, user, card):
+    return joint.with_gpus(ledger.policy, user, [stock(ledger).by_card[f"card{card}"]])
+
+
+@pytest.mark.parametrize("kind", ["G", "B"])
+@pytest.mark.parametrize(("full", "card"), [(0, 1), (2, 0)])
+def test_the_card_follows_the_free_cpus(kind, full, card):
+    ledger, user = on_node(empty_ledger(machine(0, 2)), full, 6), workload("a", kind, 4)
+    assert choose(ledger, user) == [card]
+    ledger = admitted(ledger, with_card(ledger, user, card))
+    assert is_local(ledger, ledger.placed["a"])
+    assert list(placement_of(ledger, "a").mems) == [2 - full]
+
+
+def test_the_card_follows_the_free_memory():
+    ledger = on_node(empty_ledger(machine(0, 2)), 0, 1, memory=30 * GIB)
+    assert choose(ledger, workload("a", "G", 2, memory=GIB)) == [0]
+    assert choose(ledger, workload("a", "G", 2, memory=8 * GIB)) == [1]
+
+
+def test_the_card_follows_the_room_in_the_cpu_class():
+    root, config = open_root("sample:server"), REPOSITORY / "examples/cpu-classes.yaml"
+    settings = decode_agent_config(config.read_bytes(), config.name)[0].cpu_policy
+    ledger = Ledger(policy_on(root, discover_machine(root), settings, config.name))
+    fast = {"cpu-class/pod": "fast"}
+    ledger = on_node(ledger, 0, 16, says=fast)  # all of the socket's high-priority cores
+    assert choose(ledger, workload("a", "G", 4, says={"cpu-class/pod": "calm"})) == [0]
+    assert choose(ledger, workload("a", "G", 4, says=fast)) == [2]
+
+
+def test_a_card_that_uproots_nobody_goes_first():
+    ledger = empty_ledger(machine(0, 2))
+    ledger = admitted(ledger, with_card(ledger, workload("resident", "B", 5), 0))
+    assert choose(ledger, workload("a", "G", 4), shares=2, policy=Policy.PACKED) == [1]
+
+
+@pytest.mark.parametrize(("taken", "card"), [((3, 1), 1), ((1, 3), 0)])
+def test_an_unknown_pod_gets_the_card_with_the_most_free_cpus(taken, card):
+    ledger = on_node(on_node(empty_ledger(machine(0, 2)), 0, taken[0]), 2, taken[1])
+    assert choose(ledger, None) == [card]
+
+
+@pytest.mark.parametrize(
+    ("busy", "size", "cards"),
+    [
+        ((), 2, [3, 4]),
+        (("card4-0",), 2, [0, 1]),
+        (("card0-0", "card4-0"), 2, [2, 3]),
+        ((), 3, [2, 3, 4]),
+        (("card0-0", "card2-0", "card4-0"), 2, [1, 3]),
+    ],
+)
+def test_several_gpus_come_from_one_numa_node_then_one_socket(busy, size, cards):
+    ledger = empty_ledger(machine(0, 1, 2, 3, 3))
+    assert choose(ledger, workload("a", "G", 2), size, busy=busy) == cards
+
+
+def test_one_gpu_does_not_break_up_a_free_pair():
+    ledger = empty_ledger(machine(0, 0, 2, 2))
+    assert choose(ledger, workload("a", "G", 2), busy=["card2-0"]) == [3]
+
+
+def test_locality_does_not_give_one_shared_card_twice():
+    assert choose(empty_ledger(machine(0, 2)), workload("a", "G", 2), 2, shares=4) == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["G", "B"])
+def test_others_keep_off_the_cpus_beside_free_gpus_while_there_is_room(kind):
+    ledger = empty_ledger(machine(1, 2))
+    sites = joint.sites_of(ledger.policy, stock(ledger))
+    for name in "abc":
+        ledger = decide.admit(ledger, workload(name, kind, 6, 6), sites)
+    first, second, third = (list(placement_of(ledger, name).mems) for name in "abc")
+    assert sorted([first, second]) == [[0], [3]]
+    assert third in ([1], [2])
+
+
+def test_the_cpus_beside_a_busy_gpu_are_for_anyone():
+    ledger = empty_ledger(machine(0, 1, 2, 3))
+    sites = joint.sites_of(ledger.policy, stock(ledger))
+    ledger = admitted(ledger, with_card(ledger, workload("user", "G", 2), 2))
+    ledger = decide.admit(ledger, workload("a", "G", 2), sites)
+    assert list(placement_of(ledger, "a").mems) == [2]
+
+
+@pytest.mark.parametrize(
+    ("policy", "anywhere", "local"), [(Policy.BALANCED, 0, 2), (Policy.PACKED, 1, 3)]
+)
+def test_locality_outranks_the_policy_which_decides_among_equals(policy, anywhere, local):
+    in_use = {1: 3, 2: 1, 3: 2}
+    busy = [f"card{card}-{share}" for card, count in in_use.items() for share in range(count)]
+    pick = partial(choose, user=workload("a", "G", 4), shares=4, policy=policy, busy=busy)
+    ledger = empty_ledger(machine(0, 0, 2, 2))
+    assert pick(ledger) == [anywhere]
+    assert pick(on_node(ledger, 0, 6)) == [local]
+    assert pick(empty_ledger(machine(2, 2, 0, 0))) == [anywhere]
+
+
+@pytest.mark.parametrize(
+    ("must", "size", "cards"),
+    [(["card1-0"], 1, [1]), (["card1-0"], 2, [0, 1]), (["card0-0", "card3-0"], 2, [0, 3])],
+)
+def test_what_must_be_included_is_even_far_from_the_free_cpus(must, size, cards):
+    ledger = on_node(empty_ledger(machine(0, 0, 2, 2)), 0, 7)
+    assert choose(ledger, workload("a", "G", 4), size, must=must) == cards
+
+
+def test_under_churn_it_is_local_whenever_brute_force_finds_a_way():
+    shape, together, apart = SHAPES[-1], Tally(), Tally()
+    node, trace = Node(shape), list(islice(arrivals(shape, 0.9, seed=0), 300))
+    node.play(trace, together, together=True)
+    node.play(trace, apart, together=False)
+    assert together.did == together.could > 0
+    assert apart.did < apart.could
