@@ -16,21 +16,21 @@ from closeknit.cli.go_flags import KLOG_FLAGS, Flag, GoCommand, start_klog
 from closeknit.formats.policy_config import decode_policy
 from closeknit.host.atomic import replace_file
 from closeknit.host.discovery.machine import discover_machine
-from closeknit.host.root import open_root
+from closeknit.host.root import Root, open_root
 from closeknit.model import node_paths
 from closeknit.model.errors import InputError
 from closeknit.model.policy import PolicySettings
 from closeknit.services.config_file import ConfigFile
 from closeknit.services.cpu_policy.service import CpuPolicy, PolicyOptions
 from closeknit.services.cpu_policy.setup import policy_on
-from closeknit.services.daemon import run_daemon
+from closeknit.services.daemon import Service, run_daemon
 from closeknit.services.monitoring import Monitor, Parts
 
 log = logging.getLogger(__name__)
 
 _POD_RESOURCES = f"{node_paths.KUBELET_DIR}/{node_paths.POD_RESOURCES_SOCKET}"
 FLAGS = (
-    Flag("config-file", "", "A TopologyAwarePolicy. It is reloaded when it changes."),
+    Flag("config-file", "", "A TopologyAwarePolicy, reloaded when it changes. Else the cluster's."),
     Flag("host-root", "", "Where the node's /sys, /proc and /dev are."),
     Flag("root", "", "The same, under the name that the other commands use."),
     Flag("nri-socket", node_paths.NRI_SOCKET, "The runtime's NRI socket."),
@@ -41,9 +41,9 @@ FLAGS = (
     ),
     Flag("pod-resources-socket", _POD_RESOURCES, "For hints, with agent.podResourceAPI."),
     Flag("pid-file", "", "A file to hold the process id."),
-    Flag("config-namespace", "kube-system"),
-    Flag("config-group-label", "config.nri/group"),
-    Flag("kubeconfig", ""),
+    Flag("config-namespace", "kube-system", "Where the TopologyAwarePolicy objects are."),
+    Flag("config-group-label", "config.nri/group", "The node label that names its group."),
+    Flag("kubeconfig", "", "By default $KUBECONFIG, or the pod's service account."),
     Flag("metrics-interval", ""),
     *KLOG_FLAGS,
 )
@@ -56,12 +56,43 @@ def command(flags: Mapping[str, Any], rest: list[str]) -> None:
         click.echo(f"closeknit {__version__}")
         return
     start_klog(flags, rest)
-    if not flags["config-file"]:
-        problem = "is needed: this version does not read its configuration from the cluster"
-        raise InputError("-config-file", problem, "Name a file that holds a TopologyAwarePolicy")
+    services = _from_file(flags) if flags["config-file"] else _from_cluster(flags)
+    _write_pid(flags["pid-file"])
+    try:
+        run_daemon(services)
+    finally:
+        if flags["pid-file"]:
+            with suppress(OSError):
+                os.unlink(flags["pid-file"])
+
+
+def _from_cluster(flags: Mapping[str, Any]) -> dict[str, Service]:
+    if not (node_name := os.environ.get("NODE_NAME")):
+        cure = "Set it to take the policy from the cluster, or give -config-file"
+        raise InputError("NODE_NAME", "is needed", cure)
+    if not flags["config-namespace"]:
+        raise InputError("-config-namespace", "is empty", "Name a namespace")
+    # With a file, the cluster's client costs no memory.
+    from closeknit.services.cluster_policy.source import SourceOptions
+    from closeknit.services.cluster_policy.standalone import StandalonePolicy
+
+    options = _options(flags)
+    source = SourceOptions(
+        node_name=node_name,
+        namespace=flags["config-namespace"],
+        group_label=flags["config-group-label"],
+        state_folder=options.state_folder,
+    )
+    root, kubeconfig = _root(flags), flags["kubeconfig"]
+    log.info("closeknit %s CPU policy", __version__)
+    policy = StandalonePolicy(root, options, source, kubeconfig=kubeconfig, version=__version__)
+    return policy.services()
+
+
+def _from_file(flags: Mapping[str, Any]) -> dict[str, Service]:
     options, config = _options(flags), ConfigFile(flags["config-file"])
     settings = _decode(config.content, config.name)
-    root = open_root(flags["host-root"] or flags["root"] or "/")
+    root = _root(flags)
     policy = policy_on(root, discover_machine(root), settings, config.name)
     log.info("closeknit %s CPU policy", __version__)
     service = CpuPolicy(root, policy, options)
@@ -73,25 +104,22 @@ def command(flags: Mapping[str, Any], rest: list[str]) -> None:
         service.reconfigure(new, config.name)
         monitor.configure(new.http_endpoint)
 
-    _write_pid(flags["pid-file"])
-    try:
-        run_daemon(
-            service.services()
-            | {
-                "The configuration's watch": partial(config.follow, reload),
-                "The monitor": monitor.run,
-            }
-        )
-    finally:
-        if flags["pid-file"]:
-            with suppress(OSError):
-                os.unlink(flags["pid-file"])
+    return service.services() | {
+        "The configuration's watch": partial(config.follow, reload),
+        "The monitor": monitor.run,
+    }
+
+
+def _root(flags: Mapping[str, Any]) -> Root:
+    return open_root(flags["host-root"] or flags["root"] or "/")
 
 
 def _decode(content: bytes, where: str) -> PolicySettings:
     settings, warnings = decode_policy(content, where)
     for warning in warnings:
         log.warning("%s", warning)
+    if settings.classes and any(one.publish for one in settings.classes.classes.values()):
+        log.warning("%s: publishExtendedResource has no effect with -config-file.", where)
     return settings
 
 

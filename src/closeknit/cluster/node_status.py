@@ -52,18 +52,26 @@ class NodePublisher:
         self._resource_record = f"closeknit/{owner}-resources"
         self._labels: dict[str, str] | None = None
         self._resources: dict[str, str] | None = None
+        self._domain: str | None = None
         self._wake = asyncio.Event()
 
     def publish(
-        self, labels: Mapping[str, str] | None, resources: Mapping[str, int] | None
+        self,
+        labels: Mapping[str, str] | None,
+        resources: Mapping[str, int] | None,
+        domain: str | None = None,
     ) -> None:
-        """Each is all that is wanted, by whole names. None leaves that kind as it was."""
-        before = self._labels, self._resources
+        """Each is all that is wanted, by whole names. None leaves that kind as it was.
+
+        Keys that start with `domain` are ours, whoever has set them.
+        """
+        before = self._labels, self._resources, self._domain
+        self._domain = domain
         if labels is not None:
             self._labels = dict(labels)
         if resources is not None:
             self._resources = {name: str(amount) for name, amount in resources.items()}
-        if before != (self._labels, self._resources):
+        if before != (self._labels, self._resources, self._domain):
             self._wake.set()
 
     async def run(self) -> None:
@@ -72,13 +80,14 @@ class NodePublisher:
             await self._wake.wait()
         while True:
             self._wake.clear()
+            pause: float | None
             try:
                 await self._bring_in_line()
             except ClusterError as error:
                 pause = retry.failed(error)
             else:
                 retry.worked()
-                pause = spread(RECHECK_SECONDS)
+                pause = spread(RECHECK_SECONDS) if self._labels or self._resources else None
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._wake.wait()
@@ -93,7 +102,10 @@ class NodePublisher:
             if wanted is None:
                 return {}
             recorded = node.metadata.annotations.get(record, "")
-            changes, ours = _difference(wanted, set(recorded.split(",")), places)
+            claimed = {
+                k for one in places for k in one if self._domain and k.startswith(self._domain)
+            }
+            changes, ours = _difference(wanted, {*recorded.split(","), *claimed}, places)
             if (text := ",".join(sorted(ours))) != recorded:
                 records[record] = text or None
             return changes

@@ -103,3 +103,20 @@ class Watch:
             self._on_event(event.object, event.type == "DELETED")
         self._version = version or self._version
         self._retry.worked()
+
+
+class SingleWatch(Watch):
+    """Follows one object, without the right to list. If it is deleted, the last view stays."""
+
+    def __init__(self, cluster: Cluster, getting: Access, on_object: Callable[[Raw], None]) -> None:
+        def on_event(content: Raw, gone: bool) -> None:
+            if not gone:
+                on_object(content)
+
+        selectors = {"fieldSelector": f"metadata.name={getting.name}"}
+        super().__init__(cluster, replace(getting, name=""), selectors, lambda _: None, on_event)
+        self._getting = getting
+
+    async def _list(self) -> None:
+        self._on_event(await self._cluster.call(self._getting, Raw), False)
+        self._version = _NEWEST_VERSION  # the object's own may have expired long ago

@@ -33,6 +33,7 @@ _CLASS_KEYS = (
 )
 _PREFERENCES = ("default", "performance", "balance_performance", "balance_power", "power")
 _FREQUENCY = re.compile(r"(?=\.?[0-9])([0-9]{0,20})(?:\.([0-9]{0,20}))?\s*(?:([gmk])(?:hz)?)?")
+_RESOURCE_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 _KHZ = {"g": 1_000_000, "m": 1000, "k": 1, None: 1}
 _MAX_KHZ = 100_000_000  # more is surely meant as Hz
 _FREQUENCY_CURE = "Write it as 2.4GHz, 800MHz or a number of kHz, or as min, base or turbo"
@@ -91,6 +92,9 @@ def _read(name: str, field: Field) -> CpuClass:
     _check_order(field, "minFreq", "maxFreq")
     _check_order(field, "uncoreMinFreq", "uncoreMaxFreq")
     _check_pct(found, field)
+    if found.publish and not _RESOURCE_NAME.fullmatch(name):
+        cure = "Use at most 63 letters, digits and -_. with a letter or digit at each end"
+        raise field["name"].error("cannot be the name of an extended resource", cure)
     return found
 
 

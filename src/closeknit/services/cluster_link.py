@@ -23,6 +23,7 @@ class ClusterLink:
         """Raises InputError if there is no way to find the cluster."""
         self.cluster = Cluster.connect(kubeconfig)
         self.node = NodePublisher(self.cluster, node_name)
+        self.classes = NodePublisher(self.cluster, node_name, "cpu")
         self.listeners: list[Callable[[], None]] = []
         self._node_name = node_name
         self._watch = PodWatch(self.cluster, node_name, self._changed)
@@ -58,6 +59,7 @@ class ClusterLink:
         return {
             "The watch on pods": self._run_watch,
             "The node's publisher": self.node.run,
+            "The publisher of CPU classes": self.classes.run,
             "The sender of events": self._send_events,
         }
 

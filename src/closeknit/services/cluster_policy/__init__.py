@@ -1,0 +1,1 @@
+"""The CPU policy's configuration, taken from TopologyAwarePolicy objects."""
