@@ -24,7 +24,6 @@ from closeknit.host.samples.catalog import SAMPLES, build_sample
 from closeknit.host.surroundings import sockets
 from closeknit.model.idset import EMPTY, CpuSet
 from closeknit.model.node_paths import (
-    AGENT_STATE_DIR,
     DEVICE_PLUGIN_DIR,
     KUBELET_CONFIG,
     KUBELET_DIR,
@@ -78,10 +77,10 @@ class Node:
         server.listen()
         return server
 
-    def place(self, folder=AGENT_STATE_DIR):
+    def place(self):
         one = placed("a", exclusive="2,34")
         one = replace(one, placement=replace(one.placement, idle=EMPTY))
-        self.at(f"{folder}/{journal.NAME}").write_bytes(journal.encode([one]))
+        self.at(f"{POLICY_STATE_DIR}/{journal.NAME}").write_bytes(journal.encode([one]))
 
     def report(self, *options, root=None):
         config = ("--config", self.config) if self.config.exists() else ()
@@ -365,7 +364,7 @@ def test_nri_is_off(node, file, text, id_, words):
 def test_an_import_moves_the_nri_socket_and_state_shows_that_a_policy_is_wanted(node):
     node.write(CONTAINERD, f"imports = ['conf.d/*.toml', 'config.toml']\n{NRI_TABLE}disable = true")
     node.write("/etc/containerd/conf.d/a.toml", f"{NRI_TABLE}disable = false\nsocket_path = '/n'")
-    node.place(POLICY_STATE_DIR)
+    node.place()
     assert node.ids() == ["nri-unreachable", "nri-socket-moved"]
     node.serve("/n")
     assert "--nri-socket=/n" in node.only("nri-socket-moved", "warning")
@@ -414,12 +413,12 @@ def test_the_settings_are_read_against_the_placements(server):
     settings = decode_agent_config(server.config.read_bytes(), "")[0].cpu_policy
     classes = policy_on(root, discover_machine(root), settings, "").classes
     wanted = classes.wanted(classes.members({"fast": CpuSet.of([2, 34]).bits}))
-    assert not PowerWriter(root, classes.hardware, server.at(AGENT_STATE_DIR)).apply(wanted)
+    assert not PowerWriter(root, classes.hardware, server.at(POLICY_STATE_DIR)).apply(wanted)
     assert server.ids() == []
 
     server.write(f"{CPU_DIR}/cpufreq/policy2/scaling_max_freq", "1000000")
     assert "CPUs 2 should be 3800000, but is 1000000" in server.only("class-not-in-force")
-    moved = shutil.move(server.at(AGENT_STATE_DIR), server.root / "state")
+    moved = shutil.move(server.at(POLICY_STATE_DIR), server.root / "state")
     assert server.ids("--state-dir", moved) == ["class-not-in-force"]
 
 

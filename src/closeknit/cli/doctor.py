@@ -30,8 +30,7 @@ _PATH = click.Path(readable=False)
     "--state-dir",
     type=_PATH,
     metavar="DIR",
-    help=f"The daemon's state. By default {node_paths.AGENT_STATE_DIR}, or else "
-    f"{node_paths.POLICY_STATE_DIR}, in the root.",
+    help=f"The daemon's state. By default {node_paths.POLICY_STATE_DIR} in the root.",
 )
 def command(
     root: str,

@@ -9,7 +9,6 @@ POD_LOG_DIR = "/var/log/pods"
 DEVICE_PLUGIN_DIR = "/var/lib/kubelet/device-plugins"  # does not follow the kubelet's --root-dir
 NRI_SOCKET = "/var/run/nri/nri.sock"
 POLICY_STATE_DIR = "/var/lib/nri-resource-policy"
-AGENT_STATE_DIR = "/var/lib/closeknit"
 GPU_STATE_DIR = f"{DEVICE_PLUGIN_DIR}/closeknit"  # the kubelet spares folders
 STATUS_SOCKET = "/run/closeknit/agent.sock"
 LEVEL_ZERO_SOCKET = "/var/lib/levelzero/server.sock"

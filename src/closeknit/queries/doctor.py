@@ -65,17 +65,14 @@ def examine(
 
 def _residents(root: Root, given: str | None, notes: list[str]) -> dict[str, Placed] | None:
     """Return None if no policy has left any state."""
-    usual = (node_paths.AGENT_STATE_DIR, node_paths.POLICY_STATE_DIR)
-    root, folders = (Root(given), ("",)) if given else (root, usual)
-    for folder in folders:
-        try:
-            if (content := root.look().read(path := f"{folder}/{journal.NAME}")) is not None:
-                return journal.decode(content, f"{root.name.rstrip('/')}{path}")
-        except InputError as error:
-            if given:
-                raise
-            notes.append(str(error))
-            break
+    root, folder = (Root(given), "") if given else (root, node_paths.POLICY_STATE_DIR)
+    try:
+        if (content := root.look().read(path := f"{folder}/{journal.NAME}")) is not None:
+            return journal.decode(content, f"{root.name.rstrip('/')}{path}")
+    except InputError as error:
+        if given:
+            raise
+        notes.append(str(error))
     return None
 
 

@@ -64,8 +64,7 @@ def copy_node(root: Root, paths: KubeletPaths) -> tuple[Tree, list[str]]:
     backend = open_speed_select(root)
     if backend and (domains := describe(backend, discover_machine(root), notes)):
         tree.add_file(speed_select.PATH, speed_select.encode(domains))
-    for folder in (node_paths.AGENT_STATE_DIR, node_paths.POLICY_STATE_DIR):
-        _add_placements(tree, root, folder, notes)
+    _add_placements(tree, root, notes)
     # A sample has no sockets or processes, and a record of their absence would say nothing.
     if root.on_disk or root.look().resolve(surroundings_file.PATH):
         around = read_surroundings(root, paths)
@@ -77,8 +76,8 @@ def copy_node(root: Root, paths: KubeletPaths) -> tuple[Tree, list[str]]:
     return tree, notes
 
 
-def _add_placements(tree: Tree, root: Root, folder: str, notes: list[str]) -> None:
-    path = f"{folder}/{journal.NAME}"
+def _add_placements(tree: Tree, root: Root, notes: list[str]) -> None:
+    path = f"{node_paths.POLICY_STATE_DIR}/{journal.NAME}"
     try:
         if content := root.look().read(path):
             tree.add_file(path, journal.encode(journal.decode(content, path).values()))

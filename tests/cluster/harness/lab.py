@@ -92,7 +92,9 @@ class Lab:
         self.kubectl("delete", "pods", "--all", "--force", "--grace-period=0", "--wait=false")
         while self.daemons:
             self.daemons.pop().stop(signal.SIGKILL)
-        self.exec("sh", "-c", f"rm -rf /run/cdi/* {PLUGIN_DIR}/closeknit /var/lib/closeknit")
+        self.exec(
+            "sh", "-c", f"rm -rf /run/cdi/* {PLUGIN_DIR}/closeknit /var/lib/nri-resource-policy"
+        )
         self._unpublish()
         if self._reconfigured:
             self.restart_kubelet(policy="none")  # any option brings back all the defaults
