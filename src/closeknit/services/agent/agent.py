@@ -21,6 +21,7 @@ from closeknit.model import wording
 from closeknit.model.errors import InputError
 from closeknit.model.workload import Placed
 from closeknit.placement import joint
+from closeknit.placement.class_resources import DOMAIN, class_resources
 from closeknit.placement.policy import Policy
 from closeknit.services.agent import status
 from closeknit.services.agent.neighbour import CpuNeighbour
@@ -105,10 +106,15 @@ class Agent:
             self._cpu_slot.replace({"The restoring of CPU settings": undo})
         if config.gpu != self.config.gpu or was_joint != (self.cpu is not None):
             self._start_gpu(config.gpu)
-        if self.link:
-            self.link.offer_classes(self.cpu.books.ledger.policy if self.cpu else None)
+        self._offer_classes()
         self.config, self._unsuited = config, None
         self._listen_as_in(config)
+
+    def _offer_classes(self) -> None:
+        if self.link and self.cpu:
+            self.link.classes.publish(None, class_resources(self.cpu.books.ledger.policy), DOMAIN)
+        elif self.link:  # the domain may now be another plugin's, so only our own keys go
+            self.link.classes.publish(None, {})
 
     def _listen_as_in(self, config: AgentConfig) -> None:
         self._monitor.configure(config.cpu_policy.http_endpoint if config.cpu_policy else None)
