@@ -8,6 +8,7 @@ from closeknit import __version__
 
 COMMANDS = (
     "agent",
+    "cleanup",
     "demo",
     "doctor",
     "explain",
@@ -16,6 +17,7 @@ COMMANDS = (
     "nri-policy",
     "plan",
     "restore",
+    "scheduler",
     "snapshot",
     "status",
     "topology",

@@ -63,7 +63,7 @@ def _admits_root(ownership: Ownership) -> bool:
 def _described(socket: Socket) -> str:
     owner = socket.ownership
     details = [
-        owner and f"owner {owner.uid}:{owner.gid}, mode {owner.mode:04o}",
+        f"owner {owner.uid}:{owner.gid}, mode {owner.mode:04o}" if owner else "",
         socket.label and f"label {socket.label}",
     ]
     text = ", ".join(filter(None, details))

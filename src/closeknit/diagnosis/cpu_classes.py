@@ -44,7 +44,9 @@ def check_hardware(facts: Facts) -> Outcomes:
                 "turbo in the firmware's setup.",
             )
         )
-    yield from findings or [Fine("The machine has a driver for all that the classes set.")]
+    yield from findings
+    if not findings:
+        yield Fine("The machine has a driver for all that the classes set.")
 
 
 def _wants_turbo(cpu_class: CpuClass, base_khz: int | None) -> bool:

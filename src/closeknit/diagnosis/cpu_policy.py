@@ -126,4 +126,6 @@ def check_configuration(facts: Facts) -> Outcomes:
             for pool in settings.pools
             if pool.name not in filled
         ]
-    yield from findings or [Fine("It suits this machine.")]
+    yield from findings
+    if not findings:
+        yield Fine("It suits this machine.")

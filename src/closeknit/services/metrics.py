@@ -4,15 +4,11 @@ Names and labels are kept for good. No label holds anything that a pod's author 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
     Metric,
 )
 from prometheus_client.registry import Collector
@@ -21,19 +17,18 @@ from closeknit.gpu.fractions.portions import MILLICORES_PER_GPU
 from closeknit.gpu.fractions.room import rooms
 from closeknit.model.idset import CpuSet
 from closeknit.model.pod import MILLI
-from closeknit.model.traffic import REPLY_BOUNDS, Traffic
+from closeknit.model.traffic import Traffic
 from closeknit.model.wishes import HintKind
 from closeknit.model.workload import Placed, Placement, Sharing
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.locality import is_local
-from closeknit.services import daemon
+from closeknit.services.metric_families import Rows, counter, gauge, of_any_daemon, reply_times
 from closeknit.services.monitoring import Parts
 
 if TYPE_CHECKING:
     from closeknit.services.cpu_policy.service import CpuPolicy
     from closeknit.services.gpu.plugin import GpuPlugin
 
-_Rows = Mapping[tuple[str, ...], float]  # by the labels' values
 _CARD = ("pci_address", "card")
 _CPU_USES = ("exclusive", "mixed", "shared", "reserved", "preserved")
 
@@ -48,11 +43,7 @@ class _Scrape(Collector):
 
     def collect(self) -> Iterator[Metric]:
         parts = self._parts
-        yield from PROCESS_COLLECTOR.collect()
-        yield _gauge("build_info", "Always 1.", {(self._version,): 1}, "version")
-        yield _gauge("ready", "1 if /readyz says so.", {(): not any(parts.obstacles())})
-        failures: _Rows = {(): daemon.failures.total()}
-        yield _counter("task_failures", "Tasks that crashed and were started again.", failures)
+        yield from of_any_daemon(self._version, ready=not any(parts.obstacles()))
         yield from _peers(parts)
         if parts.cpu:
             yield from _cpu_policy(parts.cpu)
@@ -63,21 +54,7 @@ class _Scrape(Collector):
             yield from _gpu_bookings(parts.gpu)
 
 
-def _gauge(name: str, meaning: str, rows: _Rows, *labels: str) -> Metric:
-    return _filled(GaugeMetricFamily(f"closeknit_{name}", meaning, labels=labels), rows)
-
-
-def _counter(name: str, meaning: str, rows: _Rows, *labels: str) -> Metric:
-    return _filled(CounterMetricFamily(f"closeknit_{name}", meaning, labels=labels), rows)
-
-
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: _Rows) -> Metric:
-    for values, number in rows.items():
-        family.add_metric(values, number)
-    return family
-
-
-def _tally(kinds: Iterable[str], found: Iterable[str]) -> _Rows:
+def _tally(kinds: Iterable[str], found: Iterable[str]) -> Rows:
     """With the zeros, so that a series does not come and go."""
     counts = Counter(found)
     return {(kind,): counts[kind] for kind in kinds}
@@ -93,34 +70,24 @@ def _peers(parts: Parts) -> Iterator[Metric]:
         peers["kubelet"] = parts.gpu.traffic
         if resources := parts.resources():
             connected["kubelet",] = all(resources.values())
-    yield _gauge("peer_connected", "1 while the peer is being served.", connected, "peer")
-    again: _Rows = {(peer,): traffic.reconnects for peer, traffic in peers.items()}
-    yield _counter("reconnects", "Connections to the peer after the first.", again, "peer")
-    refusals: _Rows = {(peer,): traffic.refusals for peer, traffic in peers.items()}
-    yield _counter("refusals", "Requests for a container that were refused.", refusals, "peer")
+    yield gauge("peer_connected", "1 while the peer is being served.", connected, "peer")
+    again: Rows = {(peer,): traffic.reconnects for peer, traffic in peers.items()}
+    yield counter("reconnects", "Connections to the peer after the first.", again, "peer")
+    refusals: Rows = {(peer,): traffic.refusals for peer, traffic in peers.items()}
+    yield counter("refusals", "Requests for a container that were refused.", refusals, "peer")
 
-    times = HistogramMetricFamily(
-        "closeknit_reply_duration_seconds",
-        "Time to work out the reply to a call.",
-        labels=("peer", "method"),
-    )
-    bounds = [*map(str, REPLY_BOUNDS), "+Inf"]
-    for peer, traffic in peers.items():
-        for method, timings in traffic.replies.items():
-            buckets = list(zip(bounds, accumulate(timings.counts), strict=True))
-            times.add_metric((peer, method), buckets, timings.total_seconds)
-    yield times
+    yield reply_times(peers)
 
 
 def _cpu_policy(cpu: "CpuPolicy") -> Iterator[Metric]:
-    yield _counter("placements", "New containers that were placed.", {(): cpu.books.placements})
-    yield _counter(
+    yield counter("placements", "New containers that were placed.", {(): cpu.books.placements})
+    yield counter(
         "cpu_class_write_failures",
         "Passes after which the hardware differed from what the classes want.",
         {(): cpu.tuner.failed_passes},
     )
     wrong = CpuSet.union(one.cpus for one in cpu.tuner.discrepancies)
-    yield _gauge("cpu_class_mismatched_cpus", "CPUs with such a setting now.", {(): len(wrong)})
+    yield gauge("cpu_class_mismatched_cpus", "CPUs with such a setting now.", {(): len(wrong)})
 
 
 def _cpu_use(placement: Placement) -> str:
@@ -139,11 +106,11 @@ def _locality(ledger: Ledger, placed: Placed) -> str:
 def _containers(ledger: Ledger) -> Iterator[Metric]:
     real = [one for one in ledger.placed.values() if not one.workload.is_hold]
     uses = _tally(_CPU_USES, (_cpu_use(one.placement) for one in real))
-    yield _gauge("containers", "Containers, by the CPUs that they run on.", uses, "cpus")
+    yield gauge("containers", "Containers, by the CPUs that they run on.", uses, "cpus")
     unmet = sum(bool(one.placement.unmet) for one in real)
-    yield _gauge("containers_with_unmet_wishes", "For CPUs, memory or a class.", {(): unmet})
+    yield gauge("containers_with_unmet_wishes", "For CPUs, memory or a class.", {(): unmet})
     verdicts = (_locality(ledger, one) for one in real if one.workload.gpus)
-    yield _gauge(
+    yield gauge(
         "gpu_containers",
         "Containers with a GPU, by whether all their CPUs and memory are near it.",
         _tally(("local", "remote", "unknown"), verdicts),
@@ -162,13 +129,13 @@ def _pools(ledger: Ledger) -> Iterator[Metric]:
         "isolated": policy.isolated.bits & ~ledger.taken,
         "unavailable": (policy.machine.cpus - policy.allowed).bits,
     }
-    cpus: _Rows = {
+    cpus: Rows = {
         (pool.name, str(pool.depth), state): (bits & pool.cpus).bit_count()
         for pool in policy.pools
         for state, bits in states.items()
     }
-    yield _gauge("pool_cpus", "CPUs in the pool and below it.", cpus, "pool", "depth", "state")
-    asked: _Rows = {
+    yield gauge("pool_cpus", "CPUs in the pool and below it.", cpus, "pool", "depth", "state")
+    asked: Rows = {
         (pool.name, str(pool.depth)): (
             (ledger.free & pool.cpus).bit_count() * MILLI - ledger.room(pool)
         )
@@ -176,7 +143,7 @@ def _pools(ledger: Ledger) -> Iterator[Metric]:
         for pool in policy.pools
     }
     meaning = "Requests for shared CPUs in the pool and below it."
-    yield _gauge("pool_requested_cpus", meaning, asked, "pool", "depth")
+    yield gauge("pool_requested_cpus", meaning, asked, "pool", "depth")
 
 
 def _gpus(plugin: "GpuPlugin") -> Iterator[Metric]:
@@ -189,9 +156,9 @@ def _gpus(plugin: "GpuPlugin") -> Iterator[Metric]:
             card = gpu.address or "", device.name
             info[*card, name, "" if gpu.numa_node is None else str(gpu.numa_node)] = 1
             healthy[card], shares[card] = device.healthy, len(device.ids)
-    yield _gauge("gpu_info", "1 for each GPU on offer.", info, *_CARD, "resource", "numa_node")
-    yield _gauge("gpu_healthy", "1 if the kubelet is told that it is healthy.", healthy, *_CARD)
-    yield _gauge("gpu_shares", "Shares of the GPU that are offered.", shares, *_CARD)
+    yield gauge("gpu_info", "1 for each GPU on offer.", info, *_CARD, "resource", "numa_node")
+    yield gauge("gpu_healthy", "1 if the kubelet is told that it is healthy.", healthy, *_CARD)
+    yield gauge("gpu_shares", "Shares of the GPU that are offered.", shares, *_CARD)
 
 
 def _gpu_bookings(plugin: "GpuPlugin") -> Iterator[Metric]:
@@ -202,8 +169,8 @@ def _gpu_bookings(plugin: "GpuPlugin") -> Iterator[Metric]:
     cards = {(gpu.address or "", card): gpu for card, gpu in stock.by_card.items()}
     ids = {device_id for claim in claims for device_id in claim.ids}  # init containers' are reused
     used = Counter(gpu.key for gpu in map(stock.gpu_of, ids) if gpu)
-    in_use: _Rows = {card: used[gpu.key] for card, gpu in cards.items()}
-    yield _gauge("gpu_shares_used", "Shares that containers hold.", in_use, *_CARD)
+    in_use: Rows = {card: used[gpu.key] for card, gpu in cards.items()}
+    yield gauge("gpu_shares_used", "Shares that containers hold.", in_use, *_CARD)
     if not stock.settings.fractions:
         return
     left = rooms(stock.gpus, claims)
@@ -214,4 +181,4 @@ def _gpu_bookings(plugin: "GpuPlugin") -> Iterator[Metric]:
         booked[*card, "tiles"] = (gpu.tiles - len(room.tiles)) / gpu.tiles
         if gpu.memory_bytes and room.memory is not None:
             booked[*card, "memory"] = (gpu.memory_bytes - room.memory) / gpu.memory_bytes
-    yield _gauge("gpu_booked_ratio", "The part that is booked.", booked, *_CARD, "fraction")
+    yield gauge("gpu_booked_ratio", "The part that is booked.", booked, *_CARD, "fraction")

@@ -1,0 +1,43 @@
+"""`closeknit scheduler`"""
+
+import logging
+
+import click
+
+from closeknit import __version__
+from closeknit.cli.common import Command
+
+log = logging.getLogger(__name__)
+
+
+@click.command("scheduler", cls=Command)
+@click.option(
+    "--listen",
+    default="127.0.0.1:8892",
+    show_default=True,
+    metavar="ADDRESS",
+    help="Where kube-scheduler calls. It must be on loopback.",
+)
+@click.option(
+    "--kubeconfig", metavar="FILE", help="By default $KUBECONFIG, or the pod's service account."
+)
+@click.option(
+    "--http", metavar="ADDRESS", help="Serve /metrics, /healthz and /readyz, as at :8891."
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    help="Of the log on standard error.",
+)
+def command(listen: str, kubeconfig: str | None, http: str | None, log_format: str) -> None:
+    """Keep kube-scheduler from sending a pod to a node that will refuse it."""
+    from closeknit.services.daemon import run_daemon
+    from closeknit.services.logs import start_logging
+    from closeknit.services.scheduler.service import scheduler_services
+
+    start_logging(as_json=log_format == "json")
+    services = scheduler_services(__version__, kubeconfig, listen, http)
+    log.info("closeknit %s scheduler", __version__)
+    run_daemon(services)

@@ -1,0 +1,54 @@
+"""Wires the scheduler's parts together."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from closeknit.cluster.client import Cluster
+from closeknit.model.traffic import Traffic
+from closeknit.services.daemon import Service
+from closeknit.services.http import parse_address, serve_http
+from closeknit.services.metric_families import counter, gauge, of_any_daemon, reply_times
+from closeknit.services.scheduler.cluster_view import ClusterView
+from closeknit.services.scheduler.extender import Extender
+from closeknit.services.scheduler.fleet import new_fleet
+from closeknit.services.scheduler.server import loopback_address, serve
+
+
+def scheduler_services(
+    version: str, kubeconfig: str | None, listen: str, http: str | None
+) -> dict[str, Service]:
+    """Raises InputError for a bad address, or if there is no way to find the cluster."""
+    host, port = loopback_address(listen, "--listen")
+    if http:
+        parse_address(http)
+    cluster, fleet = Cluster.connect(kubeconfig), new_fleet()
+    view = ClusterView(cluster, fleet)
+    extender = Extender(cluster, fleet, view)
+    services: dict[str, Service] = {
+        "The watch on pods": view.pods.run,
+        "The watch on the nodes' reports": view.reports.run,
+        "The extender": partial(serve, host, port, extender.routes()),
+    }
+    if http:
+        scrape = partial(generate_latest, _Metrics(version, view, extender.traffic))
+        services["The monitor"] = partial(
+            serve_http, http, metrics=scrape, not_ready=view.obstacles
+        )
+    return services
+
+
+class _Metrics(Collector):
+    def __init__(self, version: str, view: ClusterView, traffic: Traffic) -> None:
+        self._version, self._view, self._traffic = version, view, traffic
+
+    def collect(self) -> Iterator[Metric]:
+        view = self._view
+        yield from of_any_daemon(self._version, ready=not view.obstacles())
+        yield reply_times({"kube-scheduler": self._traffic})
+        yield counter("failed_binds", "Binds that failed.", {(): self._traffic.refusals})
+        yield gauge("node_reports", "NodeResourceTopology objects.", {(): len(view.reports.keys)})
+        yield gauge("bound_pods", "Live pods that have a node.", {(): len(view.pods.keys)})

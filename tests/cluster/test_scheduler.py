@@ -1,0 +1,163 @@
+"""A stock kube-scheduler with our extender, held against one without it."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from lab.fake_machine import Shape, generate
+from tests.cluster.harness.node import gpu
+from tests.cluster.harness.numa import numa_kubelet
+from tests.cluster.harness.pod import Pod, manifest
+from tests.cluster.harness.waiting import wait_for
+
+CLOSEKNIT = Path(sys.executable).with_name("closeknit")
+CRD = "deploy/chart/files/noderesourcetopologies.yaml"
+NIC, I915, MILLICORES = "lab.invalid/nic", "gpu.intel.com/i915", "gpu.intel.com/millicores"
+OURS = {"schedulerName": "closeknit"}
+
+
+@pytest.fixture
+def start_schedulers(lab, tmp_path):
+    """Returns a function that starts the extender anew."""
+    lab.kubectl("apply", "-f", CRD)
+    kubeconfig = lab.exec("sh", "-c", "echo $KUBECONFIG").strip()
+    extender = {"urlPrefix": "http://127.0.0.1:8892", "nodeCacheCapable": True, "weight": 1}
+    config = {
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "clientConnection": {"kubeconfig": kubeconfig},
+        "leaderElection": {"leaderElect": False},
+        "podMaxBackoffSeconds": 1,
+        "profiles": [OURS],
+        "extenders": [extender | {f"{v}Verb": v for v in ("filter", "prioritize", "bind")}],
+    }
+    (tmp_path / "scheduler.json").write_text(json.dumps(config))
+    stock = ("kube-scheduler", "--secure-port=0", f"--config={tmp_path}/scheduler.json")
+
+    def start_extender():
+        daemon = lab.spawn("extender", CLOSEKNIT, "scheduler")
+        daemon.wait_log("Answering kube-scheduler")
+        return daemon
+
+    lab.spawn("kube-scheduler", *stock)
+    yield start_extender
+    lab.kubectl("delete", "deployments,noderesourcetopologies", "--all")
+    assert not any("Traceback" in daemon.log() for daemon in lab.daemons)
+
+
+def start_agent(lab, spawn, folder, config):
+    (folder / "agent.json").write_text(json.dumps(config))
+    spawn(
+        "agent", CLOSEKNIT, "agent", "--report", "--node-name=lab", f"--config={folder}/agent.json"
+    )
+    wait_for(
+        "the report",
+        lambda: lab.get("noderesourcetopologies"),
+        lambda it: "closeknit/usage" in str(it),
+    )
+
+
+def guaranteed(cpus, **more):
+    return {"cpu": cpus, "memory": "64Mi", **more}
+
+
+def deploy(lab, name, limits, **spec):
+    template = manifest(name, [limits], spec | {"restartPolicy": "Always"})
+    labels = {"app": name}
+    spec = {
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": template["spec"]},
+    }
+    document = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}}
+    lab.kubectl("create", "-f", "-", stdin=json.dumps(document | {"spec": spec}))
+
+
+def burst(lab, name, all_limits):
+    pods = [manifest(f"{name}-{n}", [limits], OURS) for n, limits in enumerate(all_limits)]
+    for pod in pods:
+        pod["metadata"]["labels"] = {"app": name}
+    lab.kubectl(
+        "create", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": pods})
+    )
+
+
+def pods_of(lab, app):
+    return lab.get("pods", "-l", f"app={app}")["items"]
+
+
+def state(pod):
+    status = pod["status"]
+    reasons = [one.get("reason") for one in status.get("conditions", ())]
+    if status.get("reason") or "Unschedulable" in reasons:
+        return status.get("reason") or "Unschedulable"
+    return status["phase"]
+
+
+def settled(lab, app, count):
+    def done(states):
+        return states.total() == count and not states["Pending"]
+
+    return wait_for(app, lambda: Counter(map(state, pods_of(lab, app))), done, 90)
+
+
+def test_a_fragmented_node_gets_no_pod_that_it_would_refuse(lab, tmp_path, start_schedulers):
+    generate(tmp_path / "machine", Shape(nodes=2, cores_per_node=8))
+    options = {"policy": "single-numa-node", "cpu_manager": "static"}
+    with numa_kubelet(lab, tmp_path / "machine", {NIC: ["0", "1", "1"]}, {}, **options):
+        start_agent(lab, lab.spawn, tmp_path, {"gpu": {"enabled": False}})
+        extender = start_schedulers()
+        first, second = (lab.run_pod(guaranteed(10)) for _ in range(2))
+
+        # 11 CPUs are free, and 6 on the better NUMA node.
+        deploy(lab, "stock", guaranteed(8))
+        wait_for(
+            "failed pods",
+            lambda: Counter(map(state, pods_of(lab, "stock"))),
+            lambda states: states["TopologyAffinityError"] > 1,
+        )
+        lab.kubectl("delete", "deployment", "stock")
+        lab.kubectl("delete", "pods", "-l", "app=stock", "--force", "--wait=false")
+
+        deploy(lab, "ours", guaranteed(8), **OURS)
+        assert settled(lab, "ours", 1) == {"Unschedulable": 1}
+        waiting = Pod(lab.kubectl, pods_of(lab, "ours")[0]["metadata"]["name"])
+        assert "8 exclusive CPUs" in waiting.wait_unschedulable()
+        assert "8 exclusive CPUs" in lab.kubectl(
+            "get", "events", "--field-selector=reason=FailedScheduling"
+        )
+        first.delete()
+        waiting.wait_running()
+        assert [state(pod) for pod in pods_of(lab, "ours")] == ["Running"]
+
+        extender.stop()
+        start_schedulers()
+        lab.kubectl("delete", "deployment", "ours")
+        waiting.kubectl("delete", "pods", "-l", "app=ours", "--force")
+        second.delete()
+        # The node's total has room for five of these, and its NUMA nodes for two each.
+        burst(lab, "burst", [guaranteed(6, **{NIC: n % 2}) for n in range(30)])
+        assert settled(lab, "burst", 30) == {"Running": 4, "Unschedulable": 26}
+
+
+def test_fractions_are_scheduled_card_by_card(lab, node, tmp_path, start_schedulers):
+    node.plug(gpu(0), gpu(1))
+    start_agent(lab, node.spawn, tmp_path, {"gpu": {"sharedDevNum": 10, "resourceManager": True}})
+    start_schedulers()
+    wait_for(
+        "millicores", lab.allocatable, lambda offered: offered.get(MILLICORES) and offered.get(I915)
+    )
+    burst(lab, "shares", [{I915: 1, MILLICORES: 600}] * 3)
+    assert settled(lab, "shares", 3) == {"Running": 2, "Unschedulable": 1}
+    cards = set()
+    for pod in pods_of(lab, "shares"):
+        metadata = pod["metadata"]
+        if state(pod) == "Running":
+            cards.add(card := metadata["annotations"]["gas-container-cards"])
+            assert "closeknit/gpus" in metadata["annotations"]
+            assert card in Pod(lab.kubectl, metadata["name"]).exec("ls", "/dev/dri").split()
+        else:
+            assert "600 millicores" in Pod(lab.kubectl, metadata["name"]).wait_unschedulable()
+    assert cards == {"card0", "card1"}
