@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 CALL_SECONDS = 10.0
 
-_METHODS = {"create": "POST", "patch": "PATCH", "update": "PUT"}
+_METHODS = {"create": "POST", "delete": "DELETE", "patch": "PATCH", "update": "PUT"}
 _LONGEST_EVENT_MESSAGE = 1024
 
 

@@ -1,0 +1,70 @@
+"""`closeknit cleanup`: take away what a stopped agent has left."""
+
+from pathlib import Path
+
+import click
+
+from closeknit.cli import restore
+from closeknit.cli.common import Command, show
+from closeknit.model import node_paths, wording
+from closeknit.model.errors import InputError
+
+
+@click.command("cleanup", cls=Command)
+@click.option("--root", default="/", show_default=True, metavar="ROOT", help="The node.")
+@click.option(
+    "--node-name",
+    envvar="NODE_NAME",
+    show_envvar=True,
+    required=True,
+    metavar="NAME",
+    help="This node.",
+)
+@click.option(
+    "--kubeconfig", metavar="FILE", help="By default $KUBECONFIG, or the pod's service account."
+)
+@click.option(
+    "--state-dir",
+    metavar="DIR",
+    help=f"The CPU policy's state. By default {node_paths.POLICY_STATE_DIR} in the root.",
+)
+@click.option("--feature-file", metavar="PATH", help="Delete this file of labels for NFD.")
+@click.option("--report", is_flag=True, help="Delete the node's NodeResourceTopology.")
+@click.pass_context
+def command(
+    ctx: click.Context,
+    root: str,
+    node_name: str,
+    kubeconfig: str | None,
+    state_dir: str | None,
+    feature_file: str | None,
+    report: bool,
+) -> None:
+    """Remove the agent's labels and node resources, and then do as `restore` does.
+
+    For uninstalling. Stop the agent first. What running containers still use is left.
+    """
+    import asyncio
+
+    if feature_file:
+        try:
+            Path(feature_file).unlink(missing_ok=True)
+        except OSError as error:
+            problem = f"cannot be deleted ({error.strerror})"
+            raise InputError(feature_file, problem, "Mount its folder read-write") from error
+    asyncio.run(_leave_cluster(kubeconfig, node_name, report))
+    ctx.invoke(restore.command, root=root, state_dir=state_dir)
+
+
+async def _leave_cluster(kubeconfig: str | None, node_name: str, report: bool) -> None:
+    from closeknit.cluster.client import Cluster
+    from closeknit.cluster.leftovers import delete_report, unpublish
+
+    cluster = Cluster.connect(kubeconfig)
+    try:
+        removed = wording.count(await unpublish(cluster, node_name), "key")
+        show([f"Removed {removed} from the labels and resources of node {node_name}."])
+        if report and await delete_report(cluster, node_name):
+            show(["Deleted its NodeResourceTopology."])
+    finally:
+        await cluster.close()
