@@ -1,0 +1,87 @@
+"""One pod's arrival on a node, by the full models: the kubelet's, then the agent's."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from closeknit.admission.admit import Admission, Admitter
+from closeknit.admission.devices.likeness import Likeness
+from closeknit.admission.search.budget import Budget
+from closeknit.admission.verdict import Verdict
+from closeknit.gpu.fractions.portions import gpu_counts
+from closeknit.model.devices import Choice
+from closeknit.model.gpu_claim import Claim
+from closeknit.model.idset import NodeSet
+from closeknit.model.pod import Pod
+from closeknit.scheduling import reasons
+from closeknit.scheduling.agent import Agent, TurnedAwayError
+from closeknit.scheduling.fit import FITS, SOMETIMES, UNDECIDED, Fit
+from closeknit.scheduling.kind import Kind
+from closeknit.scheduling.state import State
+
+_STEPS = 100_000  # of search: a scheduler has hundreds of nodes to ask
+_MOST_STATES = 32
+
+
+class Arrival(Struct, frozen=True):
+    fit: Fit
+    after: State
+
+
+def arrive(kind: Kind, state: State, pod: Pod, *, is_last: bool = True) -> Arrival:
+    """Whatever the state already holds of the pod stays as it is.
+
+    Unless `is_last`, each state that the kubelet's picks can leave the node in is kept.
+    """
+    if not state.assignments:
+        return Arrival(UNDECIDED, state)
+    is_admitted = pod.uid in state.assignments[0].pods
+    has_cards = any(gpu_counts(one, kind.stock.resources) for one in pod.containers)
+    admit = partial(_admit, kind, state, pod, is_last)
+    admission = Admission(Verdict.ADMITTED, (), state.assignments) if is_admitted else admit(())
+    ledger, claims = state.ledger, state.claims
+    # The agent's cards decide the next container's hint, and the hint which cards are offered.
+    for _ in pod.containers:
+        if admission.verdict in (Verdict.REFUSED, Verdict.UNDECIDED):
+            break
+        hints = _hints(admission)
+        try:
+            ledger, claims = Agent(kind, state, pod, hints).serve()
+        except TurnedAwayError as refusal:
+            return Arrival(refusal.fit, state)
+        if is_admitted or not has_cards:
+            break
+        admission = admit([claim for claim in claims if claim.key.pod_uid == pod.uid])
+        if _hints(admission) == hints:
+            break
+    if admission.verdict is Verdict.REFUSED:
+        return Arrival(reasons.by_kubelet(kind.kubelet, pod), state)
+    fit = {Verdict.ADMITTED: FITS, Verdict.SOMETIMES: SOMETIMES}.get(admission.verdict, UNDECIDED)
+    after = admission.after if len(admission.after) <= _MOST_STATES else ()
+    return Arrival(fit, State(after, ledger, claims))
+
+
+def _admit(kind: Kind, state: State, pod: Pod, is_last: bool, claims: Sequence[Claim]) -> Admission:
+    def prefer(resource: str, choice: Choice) -> Collection[str]:
+        """Those of earlier containers are no longer on offer."""
+        offer = set(choice.available)
+        own = (one.ids for one in claims if one.key.resource == resource)
+        return next((ids for ids in own if len(ids) == choice.size and offer.issuperset(ids)), ())
+
+    setup = kind.kubelet
+    admitter = Admitter(setup, pod, Budget(_STEPS), prefer if claims else None)
+    if is_last and len(state.assignments) == 1:
+        return admitter.admit(state.assignments)
+    likeness = Likeness.on(setup, state.assignments[0])
+    return admitter.admit(state.assignments, likeness, () if is_last else setup.devices)
+
+
+def _hints(admission: Admission) -> Mapping[str, NodeSet | None]:
+    """By container, on the first course that serves it."""
+    return {
+        step.container.name: step.decision.hint.numa
+        for steps in admission.steps
+        for step in reversed(steps)
+        if step.decision.hint and not step.refusals
+    }

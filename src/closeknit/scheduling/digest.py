@@ -1,0 +1,126 @@
+"""The few sums of a node's state that decide most pods. Lists by NUMA node follow `Kind.numa`."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from closeknit.gpu.fractions.room import Room, rooms
+from closeknit.model.idset import CpuSet
+from closeknit.model.kubelet import Assignments
+from closeknit.model.pod import MILLI, Amounts
+from closeknit.model.workload import Sharing
+from closeknit.placement.demand import Anchor, anchor_of
+from closeknit.placement.ledger import Ledger
+from closeknit.placement.memory_map import ORDINARY
+from closeknit.scheduling.kind import Kind
+from closeknit.scheduling.state import State, anonymous, held_devices
+
+
+class Card(Struct, frozen=True, gc=False):
+    place: int | None  # its NUMA node's position
+    free_ids: int
+    room: Room
+
+
+class PolicySums(Struct, frozen=True, gc=False):
+    free: int  # CPUs that are not exclusive
+    in_idle_cores: int
+    millicores: int  # asked of those
+    is_shared: bool
+    has_isolated: bool
+    has_fixed: bool  # someone shares CPUs, and cannot be moved
+    bytes_left: Mapping[int, int]  # by page size
+
+
+class Digest(Struct, frozen=True, gc=False):
+    assignments: Sequence[Assignments]  # anonymous; the rest is of the first
+    cpus: tuple[int, ...]  # that could become exclusive
+    full_core_cpus: int  # as full-pcpus-only counts them
+    devices: Mapping[str, tuple[int, ...]]  # free; the last entry is for those on no single node
+    memory: tuple[Amounts, ...] | None  # free; None while some nodes serve as a group
+    cards: Mapping[str, tuple[Card, ...]]
+    policy: PolicySums | None
+
+
+def digest_of(kind: Kind, state: State) -> Digest:
+    setup, first = kind.kubelet, state.assignments[0] if state.assignments else Assignments()
+    held = held_devices(first)
+    cpus, full_core_cpus, memory = [0] * len(kind.numa), 0, None
+    if setup.settings.static_cpus:
+        topology, reserved = setup.cpu_topology, setup.reserved_cpus.bits
+        free = topology.cpus.bits & ~CpuSet.union(first.cpus.values()).bits & ~reserved
+        cpus = [(topology.nodes.get(numa.id, 0) & free).bit_count() for numa in kind.numa]
+        spoilt = sum([core for core in topology.cores.values() if core & reserved])
+        full_core_cpus = (free & ~spoilt).bit_count()
+    elif state.ledger:
+        cpus = [_spare(state.ledger, numa.cpus.bits) for numa in kind.numa]
+    if setup.settings.static_memory:
+        account = first.node_memory or setup.unused_memory
+        if all(len(one.group) == 1 for one in account.values() if one.assignments):
+            memory = tuple(account[numa.id].free for numa in kind.numa)
+    return Digest(
+        [anonymous(one) for one in state.assignments],
+        tuple(cpus),
+        full_core_cpus,
+        {name: _free_devices(kind, name, held.get(name, frozenset())) for name in kind.places},
+        memory,
+        _cards(kind, state, held),
+        _sums(state.ledger) if state.ledger else None,
+    )
+
+
+def _spare(ledger: Ledger, cpus: int) -> int:
+    """Those who share with no tie to a device make way."""
+    pool = ledger.policy.root.smallest_around(cpus)
+    return max(min(ledger.spare(pool, Anchor.DRAWN), (ledger.free & cpus).bit_count()), 0)
+
+
+def _free_devices(kind: Kind, resource: str, held: frozenset[str]) -> tuple[int, ...]:
+    counts, places = [0] * (len(kind.numa) + 1), kind.places[resource]
+    for id_, device in kind.kubelet.devices[resource].items():
+        if device.healthy and id_ not in held:
+            place = places[id_]
+            counts[-1 if place is None else place] += 1
+    return tuple(counts)
+
+
+def _cards(
+    kind: Kind, state: State, held: Mapping[str, frozenset[str]]
+) -> dict[str, tuple[Card, ...]]:
+    stock, cards = kind.stock, {}
+    left = rooms(stock.gpus, state.claims)
+    for name, resource in stock.resources.items():
+        busy = {id_ for one in state.claims if one.key.resource == name for id_ in one.ids}
+        free = resource.ids - busy - held.get(name, frozenset())
+        if known := kind.kubelet.devices.get(name):
+            free = frozenset(id_ for id_ in free if id_ in known and known[id_].healthy)
+        cards[name] = tuple(
+            Card(
+                kind.position.get(device.numa.first),
+                len(free.intersection(device.ids)),
+                left[stock.by_card[device.name].key],
+            )
+            for device in resource.devices
+        )
+    return cards
+
+
+def _sums(ledger: Ledger) -> PolicySums:
+    policy, memory, free = ledger.policy, ledger.policy.memory, ledger.free.bit_count()
+    sharers = [one for one in ledger.placed.values() if one.placement.sharing is Sharing.POOL]
+    used = {ORDINARY: ledger.guaranteed_bytes}
+    for (_, page_size), size in ledger.zones.items():
+        if page_size != ORDINARY:
+            used[page_size] = used.get(page_size, 0) + size
+    return PolicySums(
+        free,
+        policy.whole_cores(ledger.free).bit_count(),
+        free * MILLI - ledger.room(policy.root),
+        bool(sharers),
+        bool(policy.isolated.bits & ~ledger.taken),
+        any(anchor_of(one.workload) is Anchor.FIXED for one in sharers),
+        {
+            page_size: memory.capacity(memory.everything, page_size) - used.get(page_size, 0)
+            for page_size in (ORDINARY, *memory.page_sizes)
+        },
+    )

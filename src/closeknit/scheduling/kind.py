@@ -1,0 +1,57 @@
+"""What is worked out once for all the nodes that have the same setup."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+
+from closeknit.admission.setup import Setup
+from closeknit.gpu.resources import build_resources
+from closeknit.gpu.settings import GpuSettings
+from closeknit.gpu.stock import Request, Stock
+from closeknit.gpu.verdicts import Verdict
+from closeknit.model.gpu_claim import Claim
+from closeknit.model.pod import Container, Pod
+from closeknit.model.workload import Workload
+from closeknit.placement import joint
+from closeknit.placement.policy import Policy
+from closeknit.scheduling.report import NodeReport, NodeSetup, NodeUsage
+
+
+class Formats(Struct, frozen=True, kw_only=True):
+    """What the decisions need from the layers above them."""
+
+    decode_setup: Callable[[str, str], NodeSetup]
+    decode_usage: Callable[[str, str], NodeUsage]
+    workloads_of: Callable[[Policy, Pod], Mapping[str, Workload]]  # by container
+    make_request: Callable[[Pod, Container, str], Request]
+    write_orders: Callable[[Pod, Sequence[Claim], Stock], dict[str, str]]
+
+
+class Kind:
+    """Raises InputError for a setup that no node could run with."""
+
+    def __init__(self, setup: NodeSetup, formats: Formats, where: str) -> None:
+        self.formats = formats
+        self.kubelet = Setup(NodeReport(setup).kubelet_node)
+        self.policy = None
+        if setup.cpu_policy:
+            self.policy = Policy(setup.machine, setup.cpu_policy, where, setup.power)
+        self.fractions = bool(setup.gpu and setup.gpu.fractions)
+        # Empty where the agent does not know whom it chooses for: the kubelet's model covers that.
+        self.stock = Stock(GpuSettings())
+        if setup.gpu and (self.fractions or self.policy):
+            verdicts = [Verdict(gpu, "", offered=True) for gpu in setup.gpus]
+            self.stock = Stock(setup.gpu, build_resources(verdicts, setup.gpu, None), setup.gpus)
+        self.sites = joint.sites_of(self.policy, self.stock) if self.policy else ()
+        # Whatever is counted by NUMA node is in this order.
+        self.numa = sorted(setup.machine.numa_nodes, key=lambda numa: numa.id)
+        self.position = {numa.id: at for at, numa in enumerate(self.numa)}
+        self.places = {
+            resource: {
+                device.id: self.position.get(device.numa.first)
+                if device.numa and len(device.numa) == 1
+                else None
+                for device in devices
+            }
+            for resource, devices in setup.devices.items()
+        }

@@ -1,0 +1,22 @@
+"""Gives the scheduler's decisions the formats and the clock that they may not import."""
+
+import time
+
+from closeknit.formats.gpu_binding import write_orders
+from closeknit.formats.gpu_orders import make_request
+from closeknit.formats.node_report import decode_setup, decode_usage
+from closeknit.scheduling.fleet import Fleet
+from closeknit.scheduling.kind import Formats
+from closeknit.services.cpu_policy.workloads import workloads_of_pod
+
+FORMATS = Formats(
+    decode_setup=decode_setup,
+    decode_usage=decode_usage,
+    workloads_of=workloads_of_pod,
+    make_request=make_request,
+    write_orders=lambda pod, claims, stock: write_orders(pod, claims, stock, time.time_ns()),
+)
+
+
+def new_fleet() -> Fleet:
+    return Fleet(FORMATS)
