@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PROTOS := $(shell find src -name '*.proto')
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Isrc
 
-.PHONY: demo test lint format test-cluster bench proto pins
+.PHONY: demo test lint format test-cluster bench proto pins manifest
 
 demo: $(VENV)/.run
 	@$(BIN)/closeknit demo
@@ -38,6 +38,9 @@ bench: $(VENV)/.dev
 
 proto: $(VENV)/.dev
 	$(PROTOC) --python_out=src --pyi_out=src $(PROTOS)
+
+manifest:
+	HELM=$${HELM:-$$(lab/images.sh helm)} deploy/render.sh >deploy/closeknit.yaml
 
 # Needs uv. The pins hold no address, so they work with any index.
 PIN := uv pip compile --quiet --universal --generate-hashes --no-header --python-version 3.11

@@ -1,0 +1,152 @@
+{{- define "closeknit.name" -}}
+{{ ternary .Release.Name (printf "%s-closeknit" .Release.Name) (contains "closeknit" .Release.Name) | trunc 50 | trimSuffix "-" }}
+{{- end }}
+
+{{/* Takes (list ROOT COMPONENT), as do the next two. */}}
+{{- define "closeknit.selector" -}}
+app.kubernetes.io/name: closeknit
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "closeknit.clusterMetadata" -}}
+name: {{ include "closeknit.name" (first .) }}-{{ last . }}
+labels:
+  {{- include "closeknit.selector" . | nindent 2 }}
+{{- end }}
+
+{{- define "closeknit.metadata" -}}
+{{ include "closeknit.clusterMetadata" . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+{{- end }}
+
+{{/* The end of a binding. Takes (list ROOT COMPONENT KIND ROLE); an empty ROLE is the component's own. */}}
+{{- define "closeknit.grant" -}}
+{{- $account := printf "%s-%s" (include "closeknit.name" (first .)) (index . 1) -}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ index . 2 }}, name: {{ last . | default $account | quote }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ (first .).Release.Namespace | quote }}}
+{{- end }}
+
+{{- define "closeknit.image" -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+image: {{ printf "%s%s%s" .Values.image.repository (ternary "@" ":" (hasPrefix "sha256:" $tag)) $tag | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "closeknit.confined" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* Where a pod runs. Takes (list ROOT VALUES). */}}
+{{- define "closeknit.placement" -}}
+{{- $fields := pick (last .) "priorityClassName" "hostNetwork" "nodeSelector" "tolerations" "affinity" }}
+{{- $_ := set $fields "imagePullSecrets" (first .).Values.image.pullSecrets }}
+{{- range $name, $value := $fields }}{{ if not $value }}{{ $_ := unset $fields $name }}{{ end }}{{ end }}
+{{- toYaml (set $fields "enableServiceLinks" false) }}
+{{- end }}
+
+{{- define "closeknit.probes" -}}
+startupProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 2, failureThreshold: 60}
+livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5}
+readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 5, timeoutSeconds: 5}
+{{- end }}
+
+{{/* What the values switch on. Every mount and right follows from one of these. */}}
+{{- define "closeknit.features" -}}
+{{- $gpu := .Values.config.gpu | default dict }}
+{{- $policy := .Values.config.cpuPolicy | default dict }}
+{{- $cluster := .Values.cpuPolicy.fromCluster }}
+{{- $hasGpu := dig "enabled" true $gpu }}
+{{- $hasCpu := or $cluster (not (empty $policy)) }}
+{{- $nfd := and $hasGpu (eq (dig "labels" "auto" $gpu) "nfd") }}
+{{- $classResources := $cluster }}
+{{- range $policy.cpuClasses }}{{ if .publishExtendedResource }}{{ $classResources = true }}{{ end }}{{ end }}
+gpu: {{ $hasGpu }}
+fractions: {{ and $hasGpu (dig "resourceManager" false $gpu) }}
+nfd: {{ $nfd }}
+cpu: {{ $hasCpu }}
+classes: {{ and $hasCpu (or .Values.cpuPolicy.classes (not (empty $policy.cpuClasses))) }}
+report: {{ or .Values.reporter.enabled .Values.scheduler.enabled }}
+writesNode: {{ or (and $hasGpu (not $nfd)) $classResources }}
+{{- end }}
+
+{{/* The agent's host folders, parents first. It sees the node below /host. */}}
+{{- define "closeknit.hostFolders" -}}
+{{- $on := include "closeknit.features" . | fromYaml }}
+{{- $paths := .Values.hostPaths }}
+folders:
+{{- /* Not all of /sys or /dev: what is mounted below a read-only mount, such as cgroups, stays writable. */}}
+{{- range list "bus" "class" "dev" "devices" }}
+- {name: sys-{{ . }}, path: "{{ $paths.sys }}/{{ . }}", at: /host/sys/{{ . }}}
+{{- end }}
+{{- if $on.classes }}
+- {name: sys-cpu, path: "{{ $paths.sys }}/devices/system/cpu", at: /host/sys/devices/system/cpu, write: true}
+{{- end }}
+{{- if $on.cpu }}
+- {name: sys-kernel, path: "{{ $paths.sys }}/kernel", at: /host/sys/kernel}
+{{- else if $on.report }}
+- {name: sys-mm, path: "{{ $paths.sys }}/kernel/mm", at: /host/sys/kernel/mm}
+{{- end }}
+{{- if or $on.cpu $on.report }}
+- {name: proc, path: {{ quote $paths.proc }}, at: /host/proc}
+{{- end }}
+{{- if .Values.agent.privileged }}
+- {name: dev, path: {{ quote $paths.dev }}, at: /host/dev}
+{{- else if $on.gpu }}
+- {name: dev-dri, path: "{{ $paths.dev }}/dri", at: /host/dev/dri, create: true}
+{{- end }}
+{{- if $on.report }}
+- {name: kubelet, path: {{ quote $paths.kubelet }}}
+{{- range $index, $path := .Values.reporter.kubeletConfigDirs }}
+- {name: kubelet-config-{{ $index }}, path: {{ quote $path }}}
+{{- end }}
+{{- else if or $on.cpu $on.fractions }}
+- {name: pod-resources, path: "{{ $paths.kubelet }}/pod-resources"}
+{{- end }}
+{{- if or $on.gpu $on.report }}
+- {name: device-plugins, path: {{ quote $paths.devicePlugins }}, write: {{ $on.gpu }}}
+{{- end }}
+{{- if and $on.gpu $paths.cdi }}
+- {name: cdi, path: {{ quote $paths.cdi }}, write: true, create: true}
+{{- end }}
+{{- if $on.nfd }}
+- {name: nfd-features, path: {{ quote $paths.nfdFeatures }}, write: true, create: true}
+{{- end }}
+{{- if $on.cpu }}
+- {name: nri, path: {{ quote $paths.nri }}, create: true}
+{{- /* Containers mount files from this one, by the path that the agent knows. */}}
+- {name: policy-state, path: {{ quote $paths.policyState }}, at: {{ quote $paths.policyState }}, write: true, create: true}
+{{- end }}
+{{- end }}
+
+{{/* What the agent's container has in common with the one that cleans up after it. */}}
+{{- define "closeknit.onNode" -}}
+{{ include "closeknit.image" . }}
+env:
+  - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+  {{- with .Values.agent.env }}{{ toYaml . | nindent 2 }}{{ end }}
+resources:
+  {{- toYaml .Values.agent.resources | nindent 2 }}
+securityContext:
+  runAsUser: 0  # the kubelet's and the runtime's sockets are root's
+  {{- if .Values.agent.privileged }}
+  privileged: true
+  readOnlyRootFilesystem: true
+  {{- else }}
+  {{- include "closeknit.confined" . | nindent 2 }}
+  {{- with .Values.agent.seLinuxType }}
+  seLinuxOptions: {type: {{ quote . }}}
+  {{- end }}
+  {{- end }}
+volumeMounts:
+  - {name: config, mountPath: /etc/closeknit, readOnly: true}
+  - {name: run, mountPath: /run/closeknit}
+  {{- range (include "closeknit.hostFolders" . | fromYaml).folders }}
+  - {name: {{ .name }}, mountPath: {{ .at | default (print "/host" .path) | quote }}, readOnly: {{ not .write }}}
+  {{- end }}
+  {{- with .Values.agent.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}

@@ -1,0 +1,64 @@
+{{- if .Values.admissionPolicy.enabled }}
+{{- $name := printf "%s-agent" (include "closeknit.name" .) -}}
+# RBAC cannot say "its own node". A pod's token names the node, and this holds the agent to it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "closeknit.clusterMetadata" (list . "agent") | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [nodes/status]}
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [events]}
+      - {apiGroups: [config.nri], apiVersions: ["*"], operations: [UPDATE], resources: [topologyawarepolicies/status]}
+      - {apiGroups: [topology.node.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [noderesourcetopologies]}
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}'
+  variables:
+    - {name: node, expression: "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]"}
+    - {name: kind, expression: request.resource.resource}
+    - {name: new, expression: dyn(object)}
+    - {name: old, expression: dyn(oldObject)}
+    # The maps that hold keys of ours, before and after. Any other key must stay as it is.
+    - name: maps
+      expression: >-
+        variables.kind == 'nodes' ? [
+          [variables.old.metadata.?labels.orValue({}), variables.new.metadata.?labels.orValue({}),
+           dyn('^(gpu[.]intel[.]com/.+|intel[.]feature[.]node[.]kubernetes[.]io/gpu)$')],
+          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
+           dyn('^closeknit/')],
+          [variables.old.status.?capacity.orValue({}), variables.new.status.?capacity.orValue({}),
+           dyn('^(gpu[.]intel[.]com|cpuclass[.]resource-policy[.]nri[.]io)/')],
+          [variables.old.status.?allocatable.orValue({}), variables.new.status.?allocatable.orValue({}),
+           dyn('^(gpu[.]intel[.]com|cpuclass[.]resource-policy[.]nri[.]io)/')],
+          [variables.old.metadata, variables.new.metadata, dyn('^(labels|annotations|managedFields)$')],
+          [variables.old.status, variables.new.status, dyn('^(capacity|allocatable)$')]
+        ] : []
+  validations:
+    - expression: variables.node != ''
+      message: closeknit's agent must use the token of its pod, which names its node
+    - expression: >-
+        variables.kind == 'topologyawarepolicies' || variables.node ==
+          (variables.kind == 'events' ? variables.new.?source.?host.orValue('') : request.name)
+      message: closeknit's agent may write only for its own node
+    - expression: >-
+        variables.maps.all(m, [m[0], m[1]].all(side, side.all(key,
+          key in m[0] && key in m[1] && m[0][key] == m[1][key] || key.matches(m[2]))))
+      message: closeknit's agent may change only its own labels, annotations and resources
+    - expression: >-
+        variables.kind != 'topologyawarepolicies' ||
+        [[variables.old.?status.?nodes.orValue({}), variables.new.?status.?nodes.orValue({})]].all(m,
+          m.all(side, side.all(key,
+            key == variables.node || key in m[0] && key in m[1] && m[0][key] == m[1][key])))
+      message: closeknit's agent may change only its own node's status
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "closeknit.clusterMetadata" (list . "agent") | nindent 2 }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [Deny]
+{{- end }}

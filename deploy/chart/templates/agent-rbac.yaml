@@ -1,0 +1,57 @@
+{{- $on := include "closeknit.features" . | fromYaml }}
+{{- $agent := list . "agent" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "closeknit.metadata" $agent | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "closeknit.clusterMetadata" $agent | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get{{ if .Values.cpuPolicy.fromCluster }}, list, watch{{ end }}]}
+  {{- if or $on.writesNode .Values.cleanup }}
+  # Labels and node resources. The status is enough for both.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  {{- end }}
+  {{- if or $on.fractions (and $on.gpu $on.cpu) $on.report }}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  {{- end }}
+  {{- if or $on.fractions $on.cpu }}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- end }}
+  {{- if $on.fractions }}
+  # For containers that take ZE_FLAT_DEVICE_HIERARCHY from a ConfigMap.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get]}
+  {{- end }}
+  {{- if $on.report }}
+  - apiGroups: [topology.node.k8s.io]
+    resources: [noderesourcetopologies]
+    verbs: {{ ternary "[get, delete]" "[get, create, patch, update]" .Values.cleanup }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "closeknit.clusterMetadata" $agent | nindent 2 }}
+{{ include "closeknit.grant" (list . "agent" "ClusterRole" "") }}
+{{- if .Values.cpuPolicy.fromCluster }}
+{{- $namespace := .Values.cpuPolicy.namespace | default .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "closeknit.clusterMetadata" $agent | nindent 2 }}
+  namespace: {{ quote $namespace }}
+rules:
+  - {apiGroups: [config.nri], resources: [topologyawarepolicies], verbs: [get, list, watch]}
+  - {apiGroups: [config.nri], resources: [topologyawarepolicies/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "closeknit.clusterMetadata" $agent | nindent 2 }}
+  namespace: {{ quote $namespace }}
+{{ include "closeknit.grant" (list . "agent" "Role" "") }}
+{{- end }}

@@ -1,0 +1,99 @@
+{{- $on := include "closeknit.features" . | fromYaml }}
+{{- $agent := list . "agent" }}
+{{- $paths := .Values.hostPaths -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "closeknit.metadata" $agent | nindent 2 }}
+data:
+  agent.yaml: |
+    {{- toYaml .Values.config | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "closeknit.metadata" $agent | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "closeknit.selector" $agent | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    # No surge: a node has room for one agent.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ ternary "100%" .Values.agent.maxUnavailable .Values.cleanup }}}
+  template:
+    metadata:
+      labels:
+        {{- include "closeknit.selector" $agent | nindent 8 }}
+      {{- with .Values.agent.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "closeknit.name" . }}-agent
+      {{- include "closeknit.placement" (list . .Values.agent) | nindent 6 }}
+      {{- if .Values.cleanup }}
+      initContainers:
+        - name: cleanup
+          command: [closeknit, cleanup]
+          args:
+            - --root=/host
+            {{- if $on.cpu }}
+            - --state-dir={{ $paths.policyState }}
+            {{- end }}
+            {{- if $on.nfd }}
+            - --feature-file=/host{{ $paths.nfdFeatures }}/intel-gpu-resources.txt
+            {{- end }}
+            {{- if $on.report }}
+            - --report
+            {{- end }}
+          {{- include "closeknit.onNode" . | nindent 10 }}
+      terminationGracePeriodSeconds: 1
+      containers:
+        - name: done  # a DaemonSet's pod must not end
+          command: [python3, -c, "import signal; signal.pause()"]
+          {{- include "closeknit.image" . | nindent 10 }}
+          securityContext:
+            {{- include "closeknit.confined" . | nindent 12 }}
+      {{- else }}
+      containers:
+        - name: agent
+          command: [closeknit, agent]
+          args:
+            - --config=/etc/closeknit/agent.yaml
+            - --root=/host
+            - --http=:{{ .Values.agent.port }}
+            - --verbosity={{ .Values.agent.verbosity }}
+            - --log-format={{ .Values.agent.logFormat }}
+            - --status-socket=/run/closeknit/agent.sock
+            - --device-plugin-dir=/host{{ $paths.devicePlugins }}
+            - --pod-resources-socket=/host{{ $paths.kubelet }}/pod-resources/kubelet.sock
+            - --cdi-dir={{ if and $on.gpu $paths.cdi }}/host{{ $paths.cdi }}{{ end }}
+            {{- if $on.nfd }}
+            - --feature-file=/host{{ $paths.nfdFeatures }}/intel-gpu-resources.txt
+            {{- end }}
+            {{- if $on.cpu }}
+            - --nri-socket=/host{{ $paths.nri }}/nri.sock
+            - --state-dir={{ $paths.policyState }}
+            {{- end }}
+            {{- if .Values.cpuPolicy.fromCluster }}
+            - --config-namespace={{ .Values.cpuPolicy.namespace | default .Release.Namespace }}
+            {{- end }}
+            {{- if $on.report }}
+            - --report
+            - --kubelet-dir=/host{{ $paths.kubelet }}
+            {{- end }}
+            {{- with .Values.agent.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - {name: http, containerPort: {{ .Values.agent.port }}}
+          {{- include "closeknit.probes" . | nindent 10 }}
+          {{- include "closeknit.onNode" . | nindent 10 }}
+        {{- with .Values.agent.extraContainers }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- end }}
+      volumes:
+        - {name: config, configMap: {name: {{ include "closeknit.name" . }}-agent}}
+        - {name: run, emptyDir: {}}
+        {{- range (include "closeknit.hostFolders" . | fromYaml).folders }}
+        - {name: {{ .name }}, hostPath: {path: {{ quote .path }}, type: Directory{{ if .create }}OrCreate{{ end }}}}
+        {{- end }}
+        {{- with .Values.agent.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}

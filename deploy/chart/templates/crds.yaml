@@ -1,0 +1,12 @@
+{{- /* Not in crds/: those cannot be switched off one by one, and are never upgraded. */}}
+{{- $on := include "closeknit.features" . | fromYaml }}
+{{- $wanted := dict
+  "topologyawarepolicies" (and .Values.crds.topologyAwarePolicy .Values.cpuPolicy.fromCluster)
+  "noderesourcetopologies" (and .Values.crds.nodeResourceTopology $on.report) }}
+{{- range $plural, $install := $wanted }}
+{{- if $install }}
+{{- $crd := $.Files.Get (printf "files/%s.yaml" $plural) | required (printf "The chart lacks files/%s.yaml" $plural) | fromYaml }}
+---
+{{ merge $crd (dict "metadata" (dict "annotations" (dict "helm.sh/resource-policy" "keep"))) | toYaml }}
+{{- end }}
+{{- end }}

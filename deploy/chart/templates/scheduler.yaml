@@ -1,0 +1,74 @@
+{{- if .Values.scheduler.enabled }}
+{{- $scheduler := list . "scheduler" }}
+{{- $values := .Values.scheduler -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "closeknit.metadata" $scheduler | nindent 2 }}
+data:
+  config.yaml: |
+    apiVersion: kubescheduler.config.k8s.io/v1
+    kind: KubeSchedulerConfiguration
+    # An extender is called only by the kube-scheduler beside it, so the lease makes it the only binder.
+    leaderElection:
+      leaderElect: true
+      resourceNamespace: {{ quote .Release.Namespace }}
+      resourceName: {{ include "closeknit.name" . }}-scheduler
+    profiles:
+      - schedulerName: {{ quote $values.name }}
+    extenders:
+      - urlPrefix: http://127.0.0.1:8892
+        filterVerb: filter
+        prioritizeVerb: prioritize
+        bindVerb: bind
+        weight: 1
+        nodeCacheCapable: true
+        httpTimeout: 30s
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "closeknit.metadata" $scheduler | nindent 2 }}
+spec:
+  replicas: {{ $values.replicas }}
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      {{- include "closeknit.selector" $scheduler | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "closeknit.selector" $scheduler | nindent 8 }}
+      annotations:
+        # kube-scheduler reads its file once, so a change to it must change the pod.
+        closeknit/configured-for: {{ printf "%s %s" $values.name .Chart.Version | quote }}
+        {{- with $values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ include "closeknit.name" . }}-scheduler
+      {{- include "closeknit.placement" (list . $values) | nindent 6 }}
+      securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532}
+      containers:
+        - name: extender
+          command: [closeknit, scheduler]
+          args: ["--listen=127.0.0.1:8892", "--http=:{{ $values.port }}"]
+          {{- include "closeknit.image" . | nindent 10 }}
+          ports:
+            - {name: http, containerPort: {{ $values.port }}}
+          {{- include "closeknit.probes" . | nindent 10 }}
+          resources:
+            {{- toYaml $values.resources | nindent 12 }}
+          securityContext:
+            {{- include "closeknit.confined" . | nindent 12 }}
+        - name: kube-scheduler
+          command: [kube-scheduler, --config=/etc/closeknit/config.yaml]
+          image: {{ required "Set scheduler.kubeSchedulerImage to the stock kube-scheduler image of your cluster's version" $values.kubeSchedulerImage | quote }}
+          livenessProbe: {httpGet: {path: /healthz, port: 10259, scheme: HTTPS}, initialDelaySeconds: 15, timeoutSeconds: 5}
+          resources:
+            {{- toYaml $values.kubeSchedulerResources | nindent 12 }}
+          securityContext:
+            {{- include "closeknit.confined" . | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/closeknit, readOnly: true}
+      volumes:
+        - {name: config, configMap: {name: {{ include "closeknit.name" . }}-scheduler}}
+{{- end }}

@@ -1,0 +1,82 @@
+# docs/install.md explains these.
+
+image:
+  repository: localhost/closeknit  # build it from the Containerfile, and name your copy here
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The agent's configuration file: `gpu`, and `cpuPolicy` for the CPU policy. A change that needs no
+# new mount restarts nothing.
+config:
+  gpu: {}
+
+cpuPolicy:
+  fromCluster: false  # take the policy from TopologyAwarePolicy objects
+  namespace: ""  # where they are; by default the release's
+  classes: false  # let their CPU classes write to sysfs; implied by classes in `config`
+
+reporter:
+  enabled: false  # implied by scheduler.enabled
+  kubeletConfigDirs: []  # folders outside hostPaths.kubelet that hold the kubelet's configuration
+
+agent:
+  privileged: false  # only to open devices: a GPU's memory size, and Priority Core Turbo
+  hostNetwork: false
+  port: 8891
+  verbosity: 0
+  logFormat: text
+  priorityClassName: system-node-critical
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations:
+    - {operator: Exists, effect: NoSchedule}
+  affinity: {}
+  podAnnotations: {}
+  maxUnavailable: 1
+  seLinuxType: container_device_plugin_t
+  env: []
+  extraArgs: []
+  extraContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+scheduler:
+  enabled: false
+  name: closeknit  # what pods give as schedulerName
+  kubeSchedulerImage: ""  # required: the stock image, in the cluster's own minor version
+  replicas: 1
+  hostNetwork: false  # for the lab alone: it opens the bind route to the node
+  port: 8891
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  kubeSchedulerResources:
+    requests: {cpu: 100m, memory: 128Mi}
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+# Each is installed only with the feature that uses it, and is kept at uninstall.
+crds:
+  topologyAwarePolicy: true
+  nodeResourceTopology: true
+
+admissionPolicy:
+  enabled: true
+
+hostPaths:
+  sys: /sys
+  proc: /proc
+  dev: /dev
+  kubelet: /var/lib/kubelet
+  devicePlugins: /var/lib/kubelet/device-plugins  # does not follow the kubelet's --root-dir
+  cdi: /var/run/cdi  # "" turns CDI off
+  nfdFeatures: /etc/kubernetes/node-feature-discovery/features.d
+  nri: /var/run/nri
+  policyState: /var/lib/nri-resource-policy
+
+# Run `closeknit cleanup` on every node in place of the agent: the step before uninstalling.
+cleanup: false

@@ -1,0 +1,214 @@
+# Rendered from deploy/chart by `make manifest`. Put your own image in: see docs/install.md.
+---
+# Source: closeknit/templates/agent-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: closeknit-agent
+  labels:
+    app.kubernetes.io/name: closeknit
+    app.kubernetes.io/instance: "closeknit"
+    app.kubernetes.io/component: agent
+  namespace: "kube-system"
+---
+# Source: closeknit/templates/agent.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: closeknit-agent
+  labels:
+    app.kubernetes.io/name: closeknit
+    app.kubernetes.io/instance: "closeknit"
+    app.kubernetes.io/component: agent
+  namespace: "kube-system"
+data:
+  agent.yaml: |
+    gpu: {}
+---
+# Source: closeknit/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: closeknit-agent
+  labels:
+    app.kubernetes.io/name: closeknit
+    app.kubernetes.io/instance: "closeknit"
+    app.kubernetes.io/component: agent
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  # Labels and node resources. The status is enough for both.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+---
+# Source: closeknit/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: closeknit-agent
+  labels:
+    app.kubernetes.io/name: closeknit
+    app.kubernetes.io/instance: "closeknit"
+    app.kubernetes.io/component: agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "closeknit-agent"}
+subjects:
+  - {kind: ServiceAccount, name: closeknit-agent, namespace: "kube-system"}
+---
+# Source: closeknit/templates/agent.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: closeknit-agent
+  labels:
+    app.kubernetes.io/name: closeknit
+    app.kubernetes.io/instance: "closeknit"
+    app.kubernetes.io/component: agent
+  namespace: "kube-system"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: closeknit
+      app.kubernetes.io/instance: "closeknit"
+      app.kubernetes.io/component: agent
+  updateStrategy:
+    type: RollingUpdate
+    # No surge: a node has room for one agent.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: closeknit
+        app.kubernetes.io/instance: "closeknit"
+        app.kubernetes.io/component: agent
+    spec:
+      serviceAccountName: closeknit-agent
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: system-node-critical
+      tolerations:
+      - effect: NoSchedule
+        operator: Exists
+      containers:
+        - name: agent
+          command: [closeknit, agent]
+          args:
+            - --config=/etc/closeknit/agent.yaml
+            - --root=/host
+            - --http=:8891
+            - --verbosity=0
+            - --log-format=text
+            - --status-socket=/run/closeknit/agent.sock
+            - --device-plugin-dir=/host/var/lib/kubelet/device-plugins
+            - --pod-resources-socket=/host/var/lib/kubelet/pod-resources/kubelet.sock
+            - --cdi-dir=/host/var/run/cdi
+          ports:
+            - {name: http, containerPort: 8891}
+          startupProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 2, failureThreshold: 60}
+          livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 5, timeoutSeconds: 5}
+          image: "localhost/closeknit:0.1.0"
+          imagePullPolicy: IfNotPresent
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          resources:
+            requests:
+              cpu: 10m
+              memory: 64Mi
+          securityContext:
+            runAsUser: 0  # the kubelet's and the runtime's sockets are root's
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+            seLinuxOptions: {type: "container_device_plugin_t"}
+          volumeMounts:
+            - {name: config, mountPath: /etc/closeknit, readOnly: true}
+            - {name: run, mountPath: /run/closeknit}
+            - {name: sys-bus, mountPath: "/host/sys/bus", readOnly: true}
+            - {name: sys-class, mountPath: "/host/sys/class", readOnly: true}
+            - {name: sys-dev, mountPath: "/host/sys/dev", readOnly: true}
+            - {name: sys-devices, mountPath: "/host/sys/devices", readOnly: true}
+            - {name: dev-dri, mountPath: "/host/dev/dri", readOnly: true}
+            - {name: device-plugins, mountPath: "/host/var/lib/kubelet/device-plugins", readOnly: false}
+            - {name: cdi, mountPath: "/host/var/run/cdi", readOnly: false}
+      volumes:
+        - {name: config, configMap: {name: closeknit-agent}}
+        - {name: run, emptyDir: {}}
+        - {name: sys-bus, hostPath: {path: "/sys/bus", type: Directory}}
+        - {name: sys-class, hostPath: {path: "/sys/class", type: Directory}}
+        - {name: sys-dev, hostPath: {path: "/sys/dev", type: Directory}}
+        - {name: sys-devices, hostPath: {path: "/sys/devices", type: Directory}}
+        - {name: dev-dri, hostPath: {path: "/dev/dri", type: DirectoryOrCreate}}
+        - {name: device-plugins, hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}}
+        - {name: cdi, hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}}
+---
+# Source: closeknit/templates/admission-policy.yaml
+# RBAC cannot say "its own node". A pod's token names the node, and this holds the agent to it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: closeknit-agent
+  labels:
+    app.kubernetes.io/name: closeknit
+    app.kubernetes.io/instance: "closeknit"
+    app.kubernetes.io/component: agent
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [nodes/status]}
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [events]}
+      - {apiGroups: [config.nri], apiVersions: ["*"], operations: [UPDATE], resources: [topologyawarepolicies/status]}
+      - {apiGroups: [topology.node.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [noderesourcetopologies]}
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:closeknit-agent'
+  variables:
+    - {name: node, expression: "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]"}
+    - {name: kind, expression: request.resource.resource}
+    - {name: new, expression: dyn(object)}
+    - {name: old, expression: dyn(oldObject)}
+    # The maps that hold keys of ours, before and after. Any other key must stay as it is.
+    - name: maps
+      expression: >-
+        variables.kind == 'nodes' ? [
+          [variables.old.metadata.?labels.orValue({}), variables.new.metadata.?labels.orValue({}),
+           dyn('^(gpu[.]intel[.]com/.+|intel[.]feature[.]node[.]kubernetes[.]io/gpu)$')],
+          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
+           dyn('^closeknit/')],
+          [variables.old.status.?capacity.orValue({}), variables.new.status.?capacity.orValue({}),
+           dyn('^(gpu[.]intel[.]com|cpuclass[.]resource-policy[.]nri[.]io)/')],
+          [variables.old.status.?allocatable.orValue({}), variables.new.status.?allocatable.orValue({}),
+           dyn('^(gpu[.]intel[.]com|cpuclass[.]resource-policy[.]nri[.]io)/')],
+          [variables.old.metadata, variables.new.metadata, dyn('^(labels|annotations|managedFields)$')],
+          [variables.old.status, variables.new.status, dyn('^(capacity|allocatable)$')]
+        ] : []
+  validations:
+    - expression: variables.node != ''
+      message: closeknit's agent must use the token of its pod, which names its node
+    - expression: >-
+        variables.kind == 'topologyawarepolicies' || variables.node ==
+          (variables.kind == 'events' ? variables.new.?source.?host.orValue('') : request.name)
+      message: closeknit's agent may write only for its own node
+    - expression: >-
+        variables.maps.all(m, [m[0], m[1]].all(side, side.all(key,
+          key in m[0] && key in m[1] && m[0][key] == m[1][key] || key.matches(m[2]))))
+      message: closeknit's agent may change only its own labels, annotations and resources
+    - expression: >-
+        variables.kind != 'topologyawarepolicies' ||
+        [[variables.old.?status.?nodes.orValue({}), variables.new.?status.?nodes.orValue({})]].all(m,
+          m.all(side, side.all(key,
+            key == variables.node || key in m[0] && key in m[1] && m[0][key] == m[1][key])))
+      message: closeknit's agent may change only its own node's status
+---
+# Source: closeknit/templates/admission-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: closeknit-agent
+  labels:
+    app.kubernetes.io/name: closeknit
+    app.kubernetes.io/instance: "closeknit"
+    app.kubernetes.io/component: agent
+spec:
+  policyName: closeknit-agent
+  validationActions: [Deny]

@@ -1,0 +1,84 @@
+#!/bin/bash
+# Helm and the images for the chart's tests, made without an image registry. See README.md.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+CACHE=$(lab/lab.sh cache)
+WORK=$CACHE/images
+
+die() { echo "images: $*" >&2; exit 1; }
+buildah() { command buildah --root "$WORK/storage" --runroot "$WORK/run" --storage-driver vfs "$@"; }
+
+install_helm() {
+  [ ! -e "$CACHE/helm/.done" ] || return 0
+  rm -rf "$CACHE/helm"
+  micromamba create -q -y -p "$CACHE/helm" -c conda-forge kubernetes-helm=3 >/dev/null
+  touch "$CACHE/helm/.done"
+}
+
+# Debian's Python, unpacked but not configured: like a slim base, it has no bytecode.
+make_base() {
+  [ ! -e "$WORK/base.done" ] || return 0
+  local apt=$WORK/apt container root deb applet
+  rm -rf "$apt"
+  mkdir -p "$apt/archives/partial"
+  touch "$apt/status"
+  apt-get -qq -o "Dir::State::status=$apt/status" -o "Dir::Cache=$apt" -o APT::Sandbox::User=root \
+    install --download-only --no-install-recommends python3 python3-pip busybox-static
+  container=$(buildah from scratch)
+  root=$(buildah mount "$container")
+  for deb in "$apt"/archives/*.deb; do
+    case ${deb##*/} in perl* | dpkg* | debconf* | tar_* | python3-setuptools*) ;; *) dpkg -x "$deb" "$root" ;; esac
+  done
+  rm -rf "$root"/usr/share/{doc,man,locale} "$root"/usr/lib/*/gconv "$apt"
+  for applet in sh ln mkdir; do ln -s busybox "$root/bin/$applet"; done
+  mkdir -p -m 1777 "$root/tmp"
+  buildah config --env PATH=/usr/local/bin:/usr/bin:/bin "$container"
+  buildah commit -q --rm "$container" localhost/base >/dev/null
+  touch "$WORK/base.done"
+}
+
+export_image() {  # NAME: from the store to WORK/NAME.tar, uncompressed, as lab.invalid/NAME:1
+  rm -f "$WORK/$1.tar"
+  buildah push -q "localhost/$1" "docker-archive:$WORK/$1.tar:lab.invalid/$1:1"
+  buildah rmi "localhost/$1" >/dev/null
+}
+
+make_scheduler() {
+  [ ! -e "$WORK/kube-scheduler.done" ] || return 0
+  local program=$CACHE/conda/bin/kube-scheduler container root library
+  container=$(buildah from scratch)
+  root=$(buildah mount "$container")
+  install -D "$program" "$root/usr/local/bin/kube-scheduler"
+  for library in $(ldd "$program" 2>/dev/null | grep -o '/[^ ]*'); do install -D "$library" "$root$library"; done
+  buildah config --env PATH=/usr/local/bin "$container"
+  buildah commit -q --rm "$container" localhost/kube-scheduler >/dev/null
+  export_image kube-scheduler
+  touch "$WORK/kube-scheduler.done"
+}
+
+make_closeknit() {
+  local sum certificates=/etc/ssl/certs/ca-certificates.crt
+  sum=$(find Containerfile pyproject.toml requirements/run.txt src -type f ! -name '*.pyc' -print0 |
+    sort -z | xargs -0 sha256sum | sha256sum)
+  [ "$sum" != "$(cat "$WORK/closeknit.sum" 2>/dev/null)" ] || return 0
+  rm -f "$WORK/closeknit.sum"
+  buildah build -q --isolation chroot --pull-never --build-arg BASE=localhost/base \
+    ${PIP_INDEX_URL:+--build-arg PIP_INDEX_URL} --volume "$certificates:$certificates:ro" \
+    -t localhost/closeknit -f Containerfile . >/dev/null
+  export_image closeknit
+  echo "$sum" >"$WORK/closeknit.sum"
+}
+
+case ${1:-} in
+  helm) install_helm; echo "$CACHE/helm/bin/helm" ;;
+  build)
+    type -P buildah >/dev/null || die "this machine lacks buildah (Debian package buildah)"
+    [ -e "$CACHE/conda/.done" ] || die "run 'lab/lab.sh install' first"
+    mkdir -p "$WORK"
+    make_base
+    make_scheduler
+    make_closeknit
+    echo "$WORK"
+    ;;
+  *) die "usage: images.sh helm (install it, print its path) | build (print the archives' folder)" ;;
+esac

@@ -1,0 +1,349 @@
+"""The chart and the image: rendered by real Helm, and run under the chart's own accounts."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from closeknit import __version__
+from tests.cluster.harness.helm import CHART, IMAGE, NAMESPACE, Release, helm, import_images, run
+from tests.cluster.harness.node import gpu
+from tests.cluster.harness.waiting import LabError, wait_for
+
+I915, MILLICORES = "gpu.intel.com/i915", "gpu.intel.com/millicores"
+FRACTIONS = {"sharedDevNum": 2, "resourceManager": True}
+POLICY = {"reservedResources": {"cpu": "cpuset:15"}}
+SCHEDULER = {"enabled": True, "kubeSchedulerImage": "kube-scheduler"}
+
+
+def render(values):
+    how = "--kube-version=1.30.0", "-f", "-"
+    text = run(helm(), "template", "closeknit", CHART, *how, stdin=json.dumps(values))
+    return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(text) if one}
+
+
+def reach(values):
+    """The host paths that the agent has, with a + where it may write, and its rights."""
+    objects = render(values)
+    pod = objects["DaemonSet", "closeknit-agent"]["spec"]["template"]["spec"]
+    paths = {one["name"]: one["hostPath"]["path"] for one in pod["volumes"] if "hostPath" in one}
+    return {
+        paths[mount["name"]] + ("" if mount["readOnly"] else "+")
+        for mount in pod["containers"][0]["volumeMounts"]
+        if mount["name"] in paths
+    } | {
+        f"{verb} {resource}"
+        for (kind, name), role in objects.items()
+        if kind.endswith("Role") and name == "closeknit-agent"
+        for rule in role["rules"]
+        for verb in rule["verbs"]
+        for resource in rule["resources"]
+    }
+
+
+def test_the_plain_manifest_is_current():
+    rendered = run("env", f"HELM={helm()}", "deploy/render.sh")
+    assert (CHART.parent / "closeknit.yaml").read_text() == rendered, "Run `make manifest`"
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+def test_by_default_the_agent_reaches_little():
+    assert reach({}) == {
+        *("/sys/bus", "/sys/class", "/sys/dev", "/sys/devices", "/dev/dri"),
+        *("/var/lib/kubelet/device-plugins+", "/var/run/cdi+", "get nodes", "patch nodes/status"),
+    }
+
+
+PODS = "list pods, watch pods, create events, /var/lib/kubelet/pod-resources"
+CPUS = f"{PODS}, /proc, /sys/kernel, /var/run/nri, /var/lib/nri-resource-policy+"
+
+
+@pytest.mark.parametrize(
+    ("values", "added"),
+    [
+        ({"config": {"gpu": FRACTIONS}}, f"{PODS}, get configmaps"),
+        (
+            {"config": {"gpu": {"labels": "nfd"}}},
+            "/etc/kubernetes/node-feature-discovery/features.d+",
+        ),
+        ({"config": {"cpuPolicy": POLICY}}, CPUS),
+        (
+            {"config": {"cpuPolicy": POLICY | {"cpuClasses": [{"name": "a"}]}}},
+            f"{CPUS}, /sys/devices/system/cpu+",
+        ),
+        (
+            {"cpuPolicy": {"fromCluster": True}},
+            f"{CPUS}, list nodes, watch nodes, patch topologyawarepolicies/status, "
+            + ", ".join(f"{verb} topologyawarepolicies" for verb in ("get", "list", "watch")),
+        ),
+        (
+            {"reporter": {"enabled": True}},
+            "list pods, watch pods, /proc, /sys/kernel/mm, /var/lib/kubelet, "
+            + ", ".join(
+                f"{v} noderesourcetopologies" for v in ("get", "create", "patch", "update")
+            ),
+        ),
+    ],
+    ids=["fractions", "nfd", "cpu-policy", "classes", "from-cluster", "reporter"],
+)
+def test_a_feature_adds_only_what_it_needs(values, added):
+    assert reach(values) - reach({}) == set(added.split(", "))
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"config": {"gpu": {"sharedDevnum": 2}}}, "sharedDevnum"),
+        ({"config": {"gpu": {"sharedDevNum": 0}}}, "sharedDevNum"),
+        ({"hostPaths": {"kubelet": "kubelet"}}, "kubelet"),
+        ({"scheduler": {"enabled": True}}, "kubeSchedulerImage"),
+        ({"scheduler": SCHEDULER | {"name": "default-scheduler"}}, "name"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, named):
+    with pytest.raises(LabError, match=named):
+        render(values)
+
+
+def test_definitions_can_be_left_to_their_owners_and_the_extender_is_private():
+    values = {"scheduler": SCHEDULER, "cpuPolicy": {"fromCluster": True}}
+    objects = render(values | {"crds": {"nodeResourceTopology": False}})
+    names = [name for kind, name in objects if kind == "CustomResourceDefinition"]
+    assert names == ["topologyawarepolicies.config.nri"]
+    pod = objects["Deployment", "closeknit-scheduler"]["spec"]["template"]["spec"]
+    assert "hostNetwork" not in pod
+    assert "--listen=127.0.0.1:8892" in pod["containers"][0]["args"]
+
+
+@pytest.fixture
+def machine(lab, node):
+    import_images(lab)
+    node.plug(gpu(0, numa_node=0), gpu(1, numa_node=1))
+    for folder in ("sys/class", "sys/dev", "sys/kernel/mm", "sys/fs/cgroup"):
+        (node.root / folder).mkdir(parents=True, exist_ok=True)
+    return node
+
+
+@pytest.fixture
+def release(lab, machine):
+    release = Release(lab, machine.root)
+    yield release
+    print(release.logs(), release.kubectl("get", "events"))
+    release.uninstall()
+    lab.kubectl("delete", "crd", "--ignore-not-found", *CRDS)
+    lab.exec("rm", "-rf", "/var/lib/nri-resource-policy")
+
+
+CRDS = "noderesourcetopologies.topology.node.k8s.io", "topologyawarepolicies.config.nri"
+
+
+def marks(lab):
+    """Our labels and annotations on the node."""
+    metadata = lab.get("node", "lab")["metadata"]
+    both = metadata["labels"] | metadata.get("annotations", {})
+    return {key: value for key, value in both.items() if re.search("intel|closeknit", key)}
+
+
+def assert_untroubled(release):
+    assert not re.search(r"(?i)RBAC|forbidden|denied|Traceback|read-only", release.logs())
+    statuses = [one for pod in release.pods() for one in pod["status"]["containerStatuses"]]
+    assert not any(one["restartCount"] for one in statuses)
+
+
+def login_as_agent(lab, release, folder):
+    """Return a kubectl that has the token of the agent's pod, and changes nothing."""
+    pod = release.pods("agent")[0]["metadata"]["name"]
+    bound = "--bound-object-kind=Pod", f"--bound-object-name={pod}"
+    config = json.loads(lab.kubectl("config", "view", "-o", "json"))
+    token = release.kubectl("create", "token", "closeknit-agent", *bound).strip()
+    config["users"][0]["user"] = {"token": token}
+    (folder / "agent-login").write_text(json.dumps(config))
+    how = "--kubeconfig", folder / "agent-login", "--dry-run=server"
+    return lambda *args, stdin="": release.kubectl(*args, *how, stdin=stdin)
+
+
+def status_patch(kind, name, patch):
+    return "patch", kind, name, "--subresource=status", "--type=merge", "-p", json.dumps(patch)
+
+
+def check_node_writes_are_confined(lab, agent):
+    ours = {"metadata": {"labels": {"gpu.intel.com/tiles": "9"}}}
+    agent(*status_patch("node", "lab", ours))
+    for patch in (
+        {"metadata": {"labels": {"example.com/zone": "a"}}},
+        {"metadata": {"labels": {"kubernetes.io/os": None}}},
+        {"metadata": {"annotations": {"example.com/note": "a"}}},
+        {"metadata": {"finalizers": ["example.com/stay"]}},
+        {"status": {"capacity": {"cpu": "999"}}},
+        {"status": {"allocatable": {"example.com/card": "1"}}},
+        {"status": {"conditions": None}},
+    ):
+        with pytest.raises(LabError, match="only its own labels"):
+            agent(*status_patch("node", "lab", patch))
+    other = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}}
+    lab.kubectl("create", "-f", "-", stdin=json.dumps(other))
+    try:
+        with pytest.raises(LabError, match="only for its own node"):
+            agent(*status_patch("node", "other", ours))
+    finally:
+        lab.kubectl("delete", "node", "other")
+
+
+def test_install_upgrade_and_uninstall_with_a_gpu_pod_running(lab, machine, release, tmp_path):
+    release.apply({})
+    lab.wait_allocatable({I915: 2})
+    wait_for("labels", lambda: marks(lab).get("gpu.intel.com/cards") == "card0.card1")
+    pod = lab.run_pod({I915: 1})
+    card = pod.exec("ls", "/dev/dri")
+    assert "card" in card
+    status = release.kubectl("exec", "daemonset/closeknit-agent", "--", "closeknit", "status")
+    assert "offers 2 GPUs" in status
+    assert_untroubled(release)
+    check_node_writes_are_confined(lab, login_as_agent(lab, release, tmp_path))
+
+    release.apply({"config": {"gpu": FRACTIONS}})
+    wait_for("fractions", lab.allocatable, lambda n: (n.get(I915), n.get(MILLICORES)) == (4, 2000))
+    lab.run_pod({I915: 1, MILLICORES: 500})
+    assert_untroubled(release)
+
+    release.clean_up()
+    release.uninstall()
+    assert marks(lab) == {}
+    lab.wait_allocatable({})
+    assert "intel" not in lab.exec("ls", "/var/lib/kubelet/device-plugins")
+    kinds = "clusterroles,clusterrolebindings,validatingadmissionpolicies"
+    assert "closeknit-agent" not in lab.kubectl("get", kinds, "-o", "name")
+    assert pod.exec("ls", "/dev/dri") == card
+
+
+def add_cpufreq(root):
+    """Return the files that hold each CPU's highest frequency."""
+    cpus, low, high = root / "sys/devices/system/cpu", 800_000, 3_000_000
+    for cpu in range(16):
+        folder = cpus / f"cpufreq/policy{cpu}"
+        folder.mkdir(parents=True)
+        (cpus / f"cpu{cpu}/cpufreq").symlink_to(f"../cpufreq/policy{cpu}")
+        for name, value in {
+            **dict.fromkeys(("cpuinfo_min_freq", "scaling_min_freq"), low),
+            **dict.fromkeys(("cpuinfo_max_freq", "scaling_max_freq"), high),
+            **dict.fromkeys(("related_cpus", "affected_cpus"), cpu),
+        }.items():
+            (folder / name).write_text(f"{value}\n")
+    return list(cpus.glob("cpufreq/*/scaling_max_freq"))
+
+
+def test_every_feature_at_once_and_what_is_left_of_them(lab, machine, release, tmp_path):
+    def frequencies():
+        return {file.read_text().strip() for file in limits}
+
+    def reports():
+        return [one["metadata"]["name"] for one in lab.get("noderesourcetopologies")["items"]]
+
+    def policy_status():
+        policy = lab.get("topologyawarepolicy", "default", "-n", NAMESPACE)
+        return policy.get("status", {}).get("nodes", {}).get("lab", {}).get("status")
+
+    limits = add_cpufreq(machine.root)
+    feature_file = machine.root / "features.d/intel-gpu-resources.txt"
+    lab.restart_kubelet(sysfs=machine.root)
+    release.apply(
+        {
+            "config": {"gpu": {"labels": "nfd"}},
+            "cpuPolicy": {"fromCluster": True, "classes": True},
+            "scheduler": {"enabled": True},
+        }
+    )
+    classes = {"cpuClasses": [{"name": "calm", "maxFreq": "2GHz"}], "sharedPoolCPUClass": "calm"}
+    policy = {"apiVersion": "config.nri/v1alpha1", "kind": "TopologyAwarePolicy"}
+    policy |= {"metadata": {"name": "default"}, "spec": POLICY | classes}
+    release.kubectl("create", "-f", "-", stdin=json.dumps(policy))
+    wait_for("the policy's status", policy_status, lambda status: status == "Success")
+    wait_for("the class", frequencies, lambda seen: "2000000" in seen)
+    wait_for("the report", reports)
+    lab.wait_allocatable({I915: 2})
+    assert "gpu.intel.com/cards=card0.card1" in feature_file.read_text()
+
+    release.wait("deployment/closeknit-scheduler")
+    pod = lab.run_pod({I915: 1, "cpu": "2", "memory": "64Mi"}, schedulerName="closeknit")
+    assert "EXCLUSIVE_CPUS" in pod.exec("cat", "/.nri-resource-policy/resources.sh")
+    assert_untroubled(release)
+
+    agent = login_as_agent(lab, release, tmp_path)
+    claim = {"status": {"nodes": {"other": {"status": "Success", "generation": 1}}}}
+    with pytest.raises(LabError, match="only its own node's status"):
+        agent(*status_patch("topologyawarepolicy", "default", claim))
+    report = lab.get("noderesourcetopology", "lab") | {"metadata": {"name": "other"}}
+    with pytest.raises(LabError, match="only for its own node"):
+        agent("create", "--validate=false", "-f", "-", stdin=json.dumps(report))
+
+    release.clean_up()
+    release.uninstall()
+    assert (frequencies(), reports(), marks(lab)) == ({"3000000"}, [], {})
+    assert not feature_file.exists()
+    assert lab.get("topologyawarepolicy", "default", "-n", NAMESPACE)["spec"] == policy["spec"]
+
+
+def operators_daemon_set(root):
+    """As Intel's operator makes it, but with a fake machine at /sys."""
+    folders = {
+        "/sys": (f"{root}/sys", True),
+        "/sys/class/drm": (f"{root}/sys/class/drm", True),
+        "/dev/dri": ("/dev/dri", True),
+        "/var/lib/kubelet/device-plugins": ("/var/lib/kubelet/device-plugins", False),
+        "/var/run/cdi": ("/var/run/cdi", False),
+    }
+    container = {
+        "name": "intel-gpu-plugin",
+        "image": IMAGE,
+        "args": [
+            *("-v", "2", "-enable-monitoring", "-monitoring-mode=split", "-shared-dev-num", "3"),
+            *("-allocation-policy", "balanced", "-bypath", "single"),
+        ],
+        "resources": {
+            "requests": {"cpu": "40m", "memory": "45Mi"},
+            "limits": {"cpu": "100m", "memory": "90Mi"},
+        },
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+            "seLinuxOptions": {"type": "container_device_plugin_t"},
+        },
+        "volumeMounts": [
+            {"name": f"v{index}", "mountPath": at, "readOnly": read_only}
+            for index, (at, (_, read_only)) in enumerate(folders.items())
+        ],
+    }
+    volumes = [
+        {"name": f"v{index}", "hostPath": {"path": path}}
+        for index, (path, _) in enumerate(folders.values())
+    ]
+    labels = {"app": "intel-gpu-plugin"}
+    pod = {"metadata": {"labels": labels}, "spec": {"containers": [container], "volumes": volumes}}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "DaemonSet",
+        "metadata": {"name": "intel-gpu-plugin-sample"},
+        "spec": {"selector": {"matchLabels": labels}, "template": pod},
+    }
+
+
+def test_the_image_serves_in_the_operators_daemon_set_and_hands_over(lab, machine, release):
+    offered = {I915: 6, "gpu.intel.com/i915_monitoring": 1}
+    lab.kubectl("create", "-f", "-", stdin=json.dumps(operators_daemon_set(machine.root)))
+    try:
+        lab.wait_allocatable(offered, timeout=60)
+        pod = lab.run_pod({I915: 1})
+        grants = lab.device_grants(pod)
+        (plugin,) = lab.get("pods", "-l", "app=intel-gpu-plugin")["items"]
+        assert plugin["status"]["containerStatuses"][0]["restartCount"] == 0
+    finally:
+        lab.kubectl("delete", "daemonset", "intel-gpu-plugin-sample", "--cascade=foreground")
+
+    same = {"sharedDevNum": 3, "enableMonitoring": True, "monitoringMode": "split"}
+    release.apply({"config": {"gpu": same}})
+    lab.wait_allocatable(offered)
+    assert lab.device_grants(pod) == grants
+    assert "card" in pod.exec("ls", "/dev/dri")
