@@ -1,7 +1,7 @@
 """`closeknit explain`"""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -21,12 +21,20 @@ from closeknit.model.idset import CpuSet
 from closeknit.model.kubelet import CpuOption, Scope, TopologyPolicy
 from closeknit.model.node_paths import KubeletPaths
 
+if TYPE_CHECKING:
+    from closeknit.queries.explain import Explanation
+
 _MANAGERS = click.Choice(["none", "static"], case_sensitive=False)
 
 
 @click.command("explain", cls=Command)
 @pods_argument(required=True)
 @root_option
+@click.option("--node", metavar="NAME", help="Go by what this node of the cluster has published.")
+@click.option("--all-nodes", is_flag=True, help="The same for every node, with each pod alone.")
+@click.option(
+    "--kubeconfig", metavar="FILE", help="For those two. By default $KUBECONFIG, or ~/.kube/config."
+)
 @output_option
 @click.option(
     "--replicas",
@@ -69,6 +77,9 @@ def command(
     POD is a file or folder of manifests, or - for standard input. Pods are admitted in the order
     given. Exit status: 0 all admitted, 1 one is refused, 2 bad input, 3 not certain.
     """
+    if _asks_cluster(root, paths, replicas, options):
+        _from_cluster(files, output, replicas, options)
+        return
     from closeknit.host.root import open_root
     from closeknit.queries.explain import explain_pods, what_if
     from closeknit.queries.kubelet_node import read_kubelet_node
@@ -79,11 +90,72 @@ def command(
         node, about_node = read_kubelet_node(open_root(root), paths)
         notes += about_node
         result = explain_pods(what_if(node, _changes(options), notes), pods, replicas)
+    _finish(result, output)
+
+
+def _asks_cluster(
+    root: str, paths: KubeletPaths, replicas: int | None, options: dict[str, Any]
+) -> bool:
+    node, all_nodes = options["node"], options["all_nodes"]
+    if node is None and not all_nodes:
+        if options["kubeconfig"]:
+            raise InputError(
+                "--kubeconfig", "needs a node to ask about", "Add --node or --all-nodes"
+            )
+        return False
+    flag = "--all-nodes" if all_nodes else "--node"
+    if node is not None and all_nodes:
+        raise InputError(flag, "cannot go with --node", "Drop one of them")
+    if node is not None and not node.strip("."):
+        raise InputError(flag, "needs a name", "See `kubectl get nodes`")
+    if root != "/" or paths != KubeletPaths():
+        raise InputError(flag, "reads no files of a node", "Drop --root and the kubelet's paths")
+    if all_nodes and (replicas or _changes(options)):
+        raise InputError(
+            flag, "takes neither --replicas nor what-if options", "Use --node for those"
+        )
+    return True
+
+
+def _from_cluster(
+    files: tuple[str, ...], output: str, replicas: int | None, options: dict[str, Any]
+) -> None:
+    from closeknit.queries.explain_nodes import explain_on_node, fetch_reports, survey
+    from closeknit.queries.pod_files import read_pods
+    from closeknit.render import explain_nodes as render
+    from closeknit.render.json_output import to_json
+
+    node, changes, result = options["node"], _changes(options), None
+    with noting() as notes:
+        pods = read_pods(files, notes)
+        reports = fetch_reports(options["kubeconfig"], node)
+        if node:
+            result = explain_on_node(
+                node, reports[node], pods, replicas=replicas, changes=changes, notes=notes
+            )
+    if result:
+        _finish(result, output, node=node)
+        return
+    if node:
+        status, lines = Exit.NOT_CERTAIN, render.unknown_lines(node)
+        document = render.unknown_document(node, [pod.name for pod in pods])
+    else:
+        surveys = survey(reports, pods)
+        status, lines = _status(one.verdict for one in surveys), render.survey_lines(surveys)
+        document = render.survey_document(surveys)
+    if output == "json":
+        click.echo(to_json(document))
+    else:
+        show(lines)
+    click.get_current_context().exit(status)
+
+
+def _finish(result: "Explanation", output: str, **more_keys: str) -> None:
     if output == "json":
         from closeknit.render.explain_json import explain_document
         from closeknit.render.json_output import to_json
 
-        click.echo(to_json(explain_document(result)))
+        click.echo(to_json({**more_keys, **explain_document(result)}))
     else:
         from closeknit.render.explain_text import explain_lines
 

@@ -61,7 +61,8 @@ def explanation(pod: PodPrediction) -> Iterator[str]:
     if pod.verdict is not Verdict.REFUSED:
         yield from _placements("CONTAINER", [(one.name, one) for one in pod.containers])
     yield from paragraph(" ".join(pod.why), "  Why: ")
-    none_found = ["None found that takes just one change."] * (pod.verdict is Verdict.REFUSED)
+    by_kubelet = pod.verdict is Verdict.REFUSED and bool(pod.reason)  # fixes are sought for those
+    none_found = ["None found that takes just one change."] * by_kubelet
     for fix in pod.fixes or none_found:
         yield from paragraph(fix, "  Fix: ")
     yield from _warnings(pod)

@@ -1,0 +1,64 @@
+"""The reporter beside a real kubelet with the static CPU manager, and another vendor's devices."""
+
+import json
+import sys
+from pathlib import Path
+
+from closeknit.formats.node_report import SETUP, USAGE, decode_usage
+from tests.cluster.harness.numa import admit, assignments, numa_kubelet, remove
+from tests.cluster.harness.pod import manifest
+from tests.cluster.harness.waiting import wait_for
+
+CLOSEKNIT = Path(sys.executable).with_name("closeknit")
+NIC = "lab.invalid/nic"
+DEFINITION = "deploy/chart/files/noderesourcetopologies.yaml"
+
+
+def test_the_object_follows_a_pod_and_explain_agrees_with_the_kubelet(lab, node, tmp_path):
+    def published():
+        return next(iter(lab.get("noderesourcetopologies")["items"]), {"zones": []})
+
+    def wait_free(*wanted):
+        def free():
+            zones = published()["zones"]
+            return [{one["name"]: int(one["available"]) for one in z["resources"]} for z in zones]
+
+        wait_for(f"the zones to have {wanted} free", free, list(wanted).__eq__, 10)
+
+    def explain(*pods):
+        text = json.dumps({"apiVersion": "v1", "kind": "List", "items": pods})
+        command = (CLOSEKNIT, "explain", "-", "-o", "json", "--node", "lab")
+        return json.loads(lab.exec("sh", "-c", '"$@"; [ $? -le 1 ]', "sh", *command, stdin=text))
+
+    first, second = (manifest(name, [{"cpu": 4, "memory": "64Mi", NIC: 1}], {}) for name in "ab")
+    (tmp_path / "agent.yaml").write_text("gpu: {enabled: false}")
+    lab.kubectl("apply", "-f", DEFINITION)
+    try:
+        managers = {"policy": "single-numa-node", "cpu_manager": "static"}
+        with numa_kubelet(
+            lab, node.root, {NIC: ["1"]}, {"cpuManagerReconcilePeriod": "1h"}, **managers
+        ):
+            flags = ("--report", "--node-name=lab", "--config", tmp_path / "agent.yaml")
+            agent = node.spawn("agent", CLOSEKNIT, "agent", *flags)
+            wait_free({"cpu": 7}, {"cpu": 8, NIC: 1})
+            (owner,) = published()["metadata"]["ownerReferences"]
+            assert owner["uid"] == lab.get("node", "lab")["metadata"]["uid"]
+
+            (said,) = explain(first)["pods"]
+            uid = admit(lab, first)["metadata"]["uid"]
+            assert said["containers"][0]["cpus"] == assignments(lab, uid)["c0"]["cpus"]
+            wait_free({"cpu": 7}, {"cpu": 4, NIC: 0})
+            usage = decode_usage(published()["metadata"]["annotations"][USAGE], USAGE)
+            assert usage.pod_names == {uid: "default/a"}
+
+            (said,) = explain(second)["pods"]
+            status = admit(lab, second)["status"]
+            assert (said["reason"], said["message"]) == (status["reason"], status["message"])
+
+            remove(lab, "a")
+            wait_free({"cpu": 7}, {"cpu": 8, NIC: 1})
+            assert agent.stop() == 0
+            assert SETUP not in published()["metadata"].get("annotations", {})
+            assert "Traceback" not in agent.log()
+    finally:
+        lab.kubectl("delete", "-f", DEFINITION, "--wait=false")
