@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -231,3 +232,35 @@ async def test_a_gpu_vanishes_under_a_hold(node):
         await node.kubelet.until(lambda: node.kubelet.capacity() == {I915: 6})
         await run(node, "b", cpu=2, i915=1, tiles=1)
         assert (await seen(node))["b"].gpus != ("card0",)
+
+
+async def test_a_privileged_container_stays_beside_the_gpu_that_it_was_given(node):
+    async with node, node.agent():
+        await node.until_served()
+        await run(node, "others", cpu=1, i915=2)
+        await run(node, "a", create=False, cpu=4, i915=1)
+        held = (await holds(node))["a"]
+        got = await create(node, "a", "main")  # it may use all devices, so none is reported
+        assert (got.cpus, (await seen(node))["a"].gpus) == (held.cpus, held.gpus)
+
+
+async def test_plan_knows_the_gpus_in_use_on_a_node_without_a_cluster(node):
+    async with node, node.agent("--node-name="):
+        await node.until_served()
+        await run(node, "a", cpu=2, i915=3)
+        pods = "\n---\n".join(json.dumps(pod(name, main={"cpu": 1, "i915": 1})) for name in "bc")
+        first, second = plan(pods, node.config.read_text(), node.root)
+        assert first.containers[0].gpus[0] not in (await seen(node))["a"].gpus
+    assert not second.placed
+
+
+async def test_a_policy_that_is_switched_off_lets_go_of_its_journal(node):
+    def journals():
+        return [fd for fd in files.iterdir() if "journal" in str(fd.resolve())]
+
+    async with node, node.agent() as process:
+        files = Path(f"/proc/{process.pid}/fd")
+        await node.until_served()
+        await eventually(journals)
+        configure(node, policy={})
+        await eventually(lambda: not journals(), 5)

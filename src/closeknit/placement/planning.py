@@ -1,5 +1,6 @@
 """Places whole pods from their manifests, as the daemons would when the pods arrive."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -113,6 +114,7 @@ class Planner(Struct, frozen=True):
         reusable -= {id_ for claim in own if claim.role is not Role.INIT for id_ in claim.ids}
         must, busy = sorted(reusable)[:size], {id_ for claim in held for id_ in claim.ids}
         free = [id_ for id_ in stock.resources[request.resource].positions if id_ not in busy]
+        free = _without_unclaimed(stock, ledger, claims, free)
         if len(must) + len(free) < size:
             raise NotGrantedError(
                 f"{request.title} needs {size} of {request.resource}, and {len(free)} are free"
@@ -142,6 +144,29 @@ class Planner(Struct, frozen=True):
         return name_nodes_in_environment(resource, grant).env | environment(
             self.stock, request, claim, hierarchy
         )
+
+
+def _without_unclaimed(
+    stock: Stock, ledger: Ledger, claims: Sequence[Claim], ids: Sequence[str]
+) -> list[str]:
+    """Without the cluster no claims are kept, but the CPU policy saw who has which card.
+
+    One that has them all may be a monitor, which takes no share.
+    """
+    claimed = {claim.key[:2] for claim in claims}
+    workloads = (
+        p.workload for p in ledger.placed.values() if len(p.workload.gpus) < len(stock.gpus)
+    )
+    users = Counter(
+        card for one in workloads if (one.pod_uid, one.name) not in claimed for card in one.gpus
+    )
+    left = []
+    for device_id in ids:
+        if (gpu := stock.gpu_of(device_id)) and gpu.card and users[gpu.card]:
+            users[gpu.card] -= 1
+        else:
+            left.append(device_id)
+    return left
 
 
 def _show(state: NodeState, arrival: _Arrival) -> ContainerPlan:

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from closeknit.host.journal import Journal
 from closeknit.host.resource_files import ResourceFiles
 from closeknit.model.workload import Placed, Workload
@@ -72,6 +74,10 @@ class Books:
                 self.on_unmet(placed, notes)
 
     def admitted(self, workload: Workload) -> Ledger:
+        """The runtime does not say which GPUs are a privileged container's, but its hold does."""
+        for held in self.holds.values() if not workload.gpus else ():
+            if (held.pod_uid, held.name) == (workload.pod_uid, workload.name):
+                workload = replace(workload, gpus=held.gpus, hints=(*workload.hints, *held.hints))
         return self._past_holds(workload, lambda at: decide.admit(at, workload, self.sites))
 
     def resized(self, workload: Workload) -> Ledger:

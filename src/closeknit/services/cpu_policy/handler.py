@@ -127,6 +127,11 @@ class PolicyHandler:
             if timer := self._cold_starts.pop(container_id, None):
                 timer.cancel()
 
+    def forget_cold_starts(self) -> None:
+        """Synchronize times them anew."""
+        while self._cold_starts:
+            self._cold_starts.popitem()[1].cancel()
+
     def _time_cold_start(self, container_id: str) -> None:
         ledger = self._books.ledger
         placed = ledger.placed.get(container_id)

@@ -38,16 +38,18 @@ class CpuPolicy:
         self.tuner = Tuner(self.books, root, options.state_folder)
         self._root = root
         self._pod_devices = PodDevices(options.pod_resources_socket)
-        handler = PolicyHandler(self.books, HintReader(root, policy.machine), self._pod_devices)
+        self._handler = PolicyHandler(
+            self.books, HintReader(root, policy.machine), self._pod_devices
+        )
         self.plugin = NriPlugin(
-            options.nri_socket, options.plugin_name, options.plugin_index, handler
+            options.nri_socket, options.plugin_name, options.plugin_index, self._handler
         )
         rivals.notice_state_files(root.look())
         _describe(policy)
 
     def services(self) -> dict[str, Service]:
         return {
-            "The NRI connection": self.plugin.run,
+            "The NRI connection": self._answer_runtime,
             "The sender of updates": partial(self.books.courier.run, self.plugin.push),
             "The journal": self._keep_journal,
             "The writer of resources.sh": self.books.files.run,
@@ -55,11 +57,18 @@ class CpuPolicy:
             "The PodResources client": self._pod_devices.run,
         }
 
+    async def _answer_runtime(self) -> None:
+        try:
+            await self.plugin.run()
+        finally:
+            self._handler.forget_cold_starts()  # they would write to a later policy's journal
+
     async def _keep_journal(self) -> None:
         try:
             await self.books.journal.run()
         finally:
             self.books.journal.flush()
+            self.books.journal.close()
 
     def reconfigure(self, settings: PolicySettings, where: str) -> None:
         """Raise InputError, with nothing changed, if the node does not allow these settings."""
