@@ -46,6 +46,8 @@ class Kind:
         # Whatever is counted by NUMA node is in this order.
         self.numa = sorted(setup.machine.numa_nodes, key=lambda numa: numa.id)
         self.position = {numa.id: at for at, numa in enumerate(self.numa)}
+        self.has_like_cores = len({len(core.cpus) for core in setup.machine.cores}) == 1
+        self.has_even_self_distances = len({n.distances.get(n.id) for n in self.numa}) == 1
         self.places = {
             resource: {
                 device.id: self.position.get(device.numa.first)

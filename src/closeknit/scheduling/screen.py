@@ -1,17 +1,99 @@
-"""One pod against one kind of node."""
+"""One pod against one kind of node: the shortcuts in the order of the models, and the score."""
 
+from functools import cached_property
+
+from closeknit.gpu.fractions.portions import gpu_counts
+from closeknit.model.kubelet import TopologyPolicy
 from closeknit.model.pod import Pod
+from closeknit.scheduling import reasons
 from closeknit.scheduling.digest import Digest
-from closeknit.scheduling.fit import Fit
+from closeknit.scheduling.fit import FITS, Fit
 from closeknit.scheduling.kind import Kind
+from closeknit.scheduling.shortcuts.cards import CardShortcut
+from closeknit.scheduling.shortcuts.kubelet import KubeletShortcut
+from closeknit.scheduling.shortcuts.policy import PolicyShortcut
+
+BEST_SCORE = 10
+_MOST_CARDS = 64  # in one container, for the shortcut
 
 
 class Screen:
     def __init__(self, kind: Kind, pod: Pod) -> None:
-        self.needs_agent = True
+        self._kind = kind
+        self._pod = pod
+        self._kubelet = KubeletShortcut(kind, pod)
+        self._policy = None
+        if kind.policy:
+            workloads = kind.formats.workloads_of(kind.policy, pod)
+            self._policy = PolicyShortcut(kind.policy, pod, workloads)
+        requests = [
+            kind.formats.make_request(pod, container, resource)
+            for container in pod.containers
+            for resource in gpu_counts(container, kind.stock.resources)
+        ]
+        self.needs_agent = bool(kind.policy or requests)
+        self._cards = [
+            CardShortcut(kind.stock, one)
+            for one in requests
+            if one.container.limits[one.resource] <= _MOST_CARDS
+        ]
+        self._counts_cards = len(requests) == len(self._cards) <= 1
+
+    @cached_property
+    def _refusal(self) -> Fit:
+        return reasons.by_kubelet(self._kind.kubelet, self._pod)
 
     def fit(self, digest: Digest) -> Fit | None:
-        return None
+        """None where only the full models can tell."""
+        places = self._kubelet.decide(digest)
+        if places is False:
+            return self._refusal
+        if places is None or not self._counts_cards:
+            return None
+        fit = self._policy.decide(digest.policy) if self._policy and digest.policy else FITS
+        if not self._cards or fit is None:
+            return fit
+        cards = self._cards[0]
+        if places is True:
+            # A hint of several nodes: the answer stands only if it does not depend on which.
+            own = digest.cards[cards.resource]
+            has_room = cards.decide(own, None)
+            if has_room and not cards.suits_all(own):
+                return None
+        else:
+            has_room = cards.decide(digest.cards[cards.resource], places.get(cards.container))
+        return fit if has_room else None if has_room is None else cards.refusal
 
     def score(self, digest: Digest) -> int:
-        return 10
+        """10 if one NUMA node can hold the pod, 5 if it takes two, and so on.
+
+        Half of that where nothing on the node aligns CPUs with devices.
+        """
+        kind, total = self._kind, self._kubelet.total
+        cpus = self._policy.exclusive if self._policy else total.cpus
+        by_card = {one.resource: one for one in self._cards}
+        nodes = range(len(kind.numa))
+        needs = [(cpus, digest.cpus)] if cpus else []
+        for name, count in total.devices:
+            if count and name not in by_card and not digest.devices[name][-1]:
+                needs.append((count, digest.devices[name]))
+        for name, one in by_card.items():
+            if any(room := tuple(one.takes(digest.cards[name], at) for at in nodes)):
+                needs.append((one.count, room))
+        if not needs or len(nodes) == 1:
+            return BEST_SCORE
+        score = max(BEST_SCORE // _width(needs, list(nodes)), 1)
+        aligns = kind.policy or kind.kubelet.settings.policy is not TopologyPolicy.NONE
+        return score if aligns else max(score // 2, 1)
+
+
+def _width(needs: list[tuple[int, tuple[int, ...]]], nodes: list[int]) -> int:
+    """How many NUMA nodes it takes, if the most useful is taken each time."""
+    if any(all(free[at] >= count for count, free in needs) for at in nodes):
+        return 1
+    width = 0
+    while needs and nodes:
+        nodes.remove(best := max(nodes, key=lambda at: sum(min(f[at] / n, 1) for n, f in needs)))
+        needs = [(count - free[best], free) for count, free in needs if count > free[best]]
+        width += 1
+    return width

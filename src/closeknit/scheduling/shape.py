@@ -6,6 +6,8 @@ from closeknit.model.pod import Pod
 from closeknit.scheduling.kind import Kind
 from closeknit.scheduling.screen import Screen
 
+_MOST_KINDS = 1024
+
 
 def shape_key(pod: Pod) -> bytes:
     """Only annotations can make labels matter, by naming an affinity."""
@@ -21,5 +23,7 @@ class Shape:
 
     def on(self, kind: Kind) -> Screen:
         if (screen := self._screens.get(kind)) is None:
+            if len(self._screens) >= _MOST_KINDS:
+                del self._screens[next(iter(self._screens))]
             screen = self._screens[kind] = Screen(kind, self.pod)
         return screen

@@ -1,0 +1,260 @@
+"""A simulated cluster: kinds of node, pods, and nodes that report what the models give them."""
+
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from msgspec.structs import replace
+
+from closeknit import read_machine
+from closeknit.admission.release import without_pods
+from closeknit.admission.verdict import Verdict
+from closeknit.formats.node_report import encode_setup, encode_usage
+from closeknit.gpu.fractions.portions import MEMORY as GPU_MEMORY
+from closeknit.gpu.fractions.portions import MILLICORES, TILES
+from closeknit.gpu.settings import GpuSettings
+from closeknit.host.samples.catalog import Sample
+from closeknit.host.samples.cpus import CpuLayout
+from closeknit.host.samples.gpus import GpuLayout
+from closeknit.model.idset import NodeSet
+from closeknit.model.kubelet import (
+    Assignments,
+    CpuOption,
+    KnownDevice,
+    KubeletSettings,
+    Scope,
+    TopologyPolicy,
+)
+from closeknit.model.machine import Machine
+from closeknit.model.pod import CPU, MEMORY, MILLI, Container, Pod, Role
+from closeknit.model.policy import PolicySettings
+from closeknit.placement import decide
+from closeknit.scheduling.arrival import arrive
+from closeknit.scheduling.kind import Kind
+from closeknit.scheduling.report import NodeSetup, NodeUsage
+from closeknit.scheduling.state import State, state_of
+from closeknit.services.scheduler.fleet import FORMATS
+
+GPU, NIC = "gpu.intel.com/i915", "example.com/nic"
+STRICT = {"strict.topologyhints.resource-policy.nri.io/pod": "true"}
+_GIB_PER_CPU = 4
+_MOST_PODS = 110
+
+
+@cache
+def machine(numa_per_socket: int, cores_per_node: int, gpu_nodes: tuple[int, ...]) -> Machine:
+    """Two sockets, two threads to a core, and GPUs of two tiles and 16 GiB."""
+    cpus = CpuLayout(
+        sockets=2,
+        nodes_per_socket=numa_per_socket,
+        cores_per_node=cores_per_node,
+        gib_per_node=2 * cores_per_node * _GIB_PER_CPU,
+    )
+    gpus = (
+        GpuLayout(
+            path=f"pci0000:{card + 1:02x}/0000:{card + 1:02x}:00.0",
+            device=0x56C0,
+            card=card,
+            numa_node=node,
+        )
+        for card, node in enumerate(gpu_nodes)
+    )
+    with TemporaryDirectory() as folder:
+        Sample(cpus, tuple(gpus)).build().write_to(Path(folder))
+        found = read_machine(folder)
+    return replace(
+        found, gpus=tuple(replace(g, tiles=2, memory_bytes=16 << 30) for g in found.gpus)
+    )
+
+
+def managed(
+    policy: TopologyPolicy,
+    scope: Scope = Scope.CONTAINER,
+    *,
+    memory: bool = False,
+    full_cores: bool = False,
+) -> KubeletSettings:
+    return KubeletSettings(
+        policy=policy,
+        scope=scope,
+        static_cpus=True,
+        cpu_options=frozenset([CpuOption.FULL_CORES] if full_cores else []),
+        reserved_millicores=2 * MILLI,
+        static_memory=memory,
+        reserved_memory={0: {MEMORY: 1 << 30}} if memory else {},
+    )
+
+
+def node_setup(
+    hardware: Machine,
+    kubelet: KubeletSettings | None = None,
+    policy: PolicySettings | None = None,
+    *,
+    fractions: bool = False,
+) -> NodeSetup:
+    """With four virtual NICs on each NUMA node."""
+    shares = 8 if fractions else 1
+    cards = (
+        KnownDevice(f"{gpu.card}-{share}", NodeSet.of([gpu.numa_node or 0]))
+        for gpu in hardware.gpus
+        for share in range(shares)
+    )
+    nics = (
+        KnownDevice(f"0000:a{numa.id}:00.{function}", NodeSet.of([numa.id]))
+        for numa in hardware.numa_nodes
+        for function in range(4)
+    )
+    return NodeSetup(
+        machine=hardware,
+        kubelet=kubelet or KubeletSettings(),
+        devices={GPU: tuple(cards), NIC: tuple(nics)},
+        cpu_policy=policy,
+        gpu=GpuSettings(shares=shares, fractions=fractions),
+        gpus=hardware.gpus,
+    )
+
+
+def setups() -> list[NodeSetup]:
+    """Three machines, each run in nine ways."""
+    single, ours = TopologyPolicy.SINGLE_NUMA_NODE, PolicySettings(reserved=2 * MILLI)
+    machines = (
+        machine(1, 16, (0, 0, 1, 1)),
+        machine(2, 16, (0, 0, 1, 1, 2, 2, 3, 3)),
+        machine(4, 12, (0, 0, 2, 2, 4, 4, 6, 6)),
+    )
+    return [
+        setup
+        for one in machines
+        for setup in (
+            node_setup(one, managed(single)),
+            node_setup(one, managed(single, Scope.POD, memory=True)),
+            node_setup(one, managed(TopologyPolicy.RESTRICTED, full_cores=True)),
+            node_setup(one, managed(TopologyPolicy.BEST_EFFORT)),
+            node_setup(one, managed(single, memory=True), fractions=True),
+            node_setup(one, fractions=True),
+            node_setup(one, policy=ours),
+            node_setup(one, policy=replace(ours, full_cores_only=True)),
+            node_setup(one, policy=ours, fractions=True),
+        )
+    ]
+
+
+def container(
+    name: str,
+    millicores: int,
+    mib: int = 256,
+    devices: Mapping[str, int] | None = None,
+    *,
+    role: Role = Role.APP,
+    guaranteed: bool = True,
+) -> Container:
+    requests = {CPU: millicores, MEMORY: mib << 20, **(devices or {})}
+    limits = requests if guaranteed else {**requests, CPU: 2 * millicores}
+    return Container(name=name, role=role, requests=requests, limits=limits)
+
+
+def draw_pod(draw: random.Random, *, aligned: bool = False) -> Pod:
+    """A service, or (always if `aligned`) a pod with exclusive CPUs or devices.
+
+    A third have a sidecar, and a fifth an init container.
+    """
+    devices: dict[str, int] = {}
+    if aligned or draw.random() < 0.3:
+        guaranteed = draw.random() < 0.85
+        millicores = draw.choice((1, 2, 2, 2, 4, 4, 6, 8, 12, 16)) * MILLI
+        devices = draw.choice(
+            [
+                *[{}] * 3 * guaranteed,
+                {NIC: 1},
+                {GPU: 1},
+                {GPU: 1, NIC: 1},
+                {GPU: 2},
+                {GPU: 1, MILLICORES: draw.randrange(100, 800, 50)},
+                {GPU: 1, MILLICORES: 250, GPU_MEMORY: draw.choice((2, 4, 10)) << 30},
+                {GPU: 1, TILES: 1},
+            ]
+        )
+    else:
+        guaranteed, millicores = draw.random() < 0.1, draw.choice((50, 100, 250, 500, 750))
+    mib = millicores * draw.choice((1, 2, 4)) + draw.randrange(64)
+    containers = [container("main", millicores, mib, devices, guaranteed=guaranteed)]
+    if draw.random() < 1 / 3:
+        containers.insert(0, container("proxy", 100, role=Role.SIDECAR, guaranteed=guaranteed))
+    if draw.random() < 1 / 5:
+        size = draw.choice((200, 200, 2000))
+        containers.insert(0, container("prepare", size, role=Role.INIT, guaranteed=guaranteed))
+    return renamed(draw, Pod(name="", namespace="team-a", containers=tuple(containers)))
+
+
+def renamed(draw: random.Random, pod: Pod) -> Pod:
+    uid = f"{draw.getrandbits(144):036x}"
+    return replace(pod, name=f"workload-{uid[:10]}-{uid[-5:]}", uid=uid)
+
+
+@cache
+def _kind(text: str) -> Kind:
+    return Kind(FORMATS.decode_setup(text, "setup"), FORMATS, "setup")
+
+
+@dataclass
+class SimulatedNode:
+    setup: str
+    state: State
+    pods: dict[str, Pod] = field(default_factory=dict)
+
+    @staticmethod
+    def empty(setup: NodeSetup | str) -> "SimulatedNode":
+        text = setup if isinstance(setup, str) else encode_setup(setup)
+        return SimulatedNode(text, state_of(_kind(text), NodeUsage()))
+
+    @property
+    def kind(self) -> Kind:
+        return _kind(self.setup)
+
+    def start(self, pod: Pod) -> bool:
+        arrival = arrive(self.kind, self.state, pod)
+        if started := arrival.fit.verdict is Verdict.ADMITTED:
+            self.state = replace(arrival.after, assignments=arrival.after.assignments[:1])
+            self.pods[pod.uid] = replace(pod, phase="Running")
+        return started
+
+    def stop(self, uid: str) -> None:
+        del self.pods[uid]
+        ledger = self.state.ledger
+        if ledger:
+            own = [id_ for id_, one in ledger.placed.items() if one.workload.pod_uid == uid]
+            ledger = decide.release(ledger, own)
+        claims = tuple(claim for claim in self.state.claims if claim.key.pod_uid != uid)
+        self.state = State([without_pods(self.assignments, {uid})], ledger, claims)
+
+    def fill(self, pods: Iterator[Pod], load: float, patience: int) -> None:
+        """Until that share of the CPUs is requested, or `patience` pods have been turned away."""
+        left, misses = load * len(self.kind.kubelet.node.machine.cpus) * MILLI, 0
+        while misses < patience and len(self.pods) < _MOST_PODS:
+            pod = next(pods)
+            asked = pod.total(lambda one: one.requests.get(CPU, 0))
+            if asked <= left and self.start(pod):
+                left -= asked
+            else:
+                misses += 1
+
+    @property
+    def assignments(self) -> Assignments:
+        return self.state.assignments[0]
+
+    @property
+    def usage(self) -> NodeUsage:
+        ledger = self.state.ledger
+        return NodeUsage(
+            assignments=self.assignments,
+            pod_names={uid: f"team-a/workload-{uid[:16]}" for uid in self.assignments.pods},
+            placed=tuple(ledger.placed.values()) if ledger else (),
+            claims=self.state.claims,
+        )
+
+    @property
+    def usage_text(self) -> str:
+        return encode_usage(self.usage)

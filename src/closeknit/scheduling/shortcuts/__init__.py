@@ -1,0 +1,1 @@
+"""The full models' verdicts, by counting alone. Where counting cannot tell, they say so."""

@@ -1,0 +1,90 @@
+"""The CPU policy's verdict. Without strict hints it takes whatever the root pool has room for."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from closeknit.model.pod import MILLI, Pod, Qos, Role
+from closeknit.model.workload import NotPlacedError, Sharing, Workload
+from closeknit.placement.cpu_classes import check_class
+from closeknit.placement.demand import Demand, demand_of, memory_amounts
+from closeknit.placement.memory_map import ORDINARY
+from closeknit.placement.policy import Policy
+from closeknit.scheduling import reasons
+from closeknit.scheduling.digest import PolicySums
+from closeknit.scheduling.fit import FITS, Fit
+
+
+class _Turn(Struct, frozen=True):
+    demand: Demand
+    is_init: bool
+    padding: int  # siblings that are held idle
+    memory: tuple[tuple[int, int], ...]  # page size, and the bytes that the node must have left
+    refusal: Fit
+
+
+class PolicyShortcut:
+    def __init__(self, policy: Policy, pod: Pod, workloads: Mapping[str, Workload]) -> None:
+        self._turns: list[_Turn] = []
+        self._is_plain = bool(policy.memory.everything)
+        threads = {core.bit_count() for core in policy.cores}
+        held: dict[int, int] = {}
+        for container in pod.containers:
+            workload = workloads[container.name]
+            demand, amounts = demand_of(policy, workload), memory_amounts(policy, workload)
+            full_cores = demand.full_cores and demand.exclusive > 0
+            self._is_plain &= _is_plain(policy, workload, demand)
+            self._is_plain &= not full_cores or (
+                len(threads) == 1 and not (policy.by_priority or policy.classes)
+            )
+            amounts[ORDINARY] *= workload.qos is Qos.GUARANTEED
+            needed = {page: held.get(page, 0) + size for page, size in amounts.items() if size}
+            is_init = container.role is Role.INIT
+            held |= {} if is_init else needed
+            padding = -demand.exclusive % max(threads) if full_cores else 0
+            self._turns.append(
+                _Turn(demand, is_init, padding, tuple(needed.items()), reasons.no_cpus(demand))
+            )
+        exclusive = {name: demand_of(policy, one).exclusive for name, one in workloads.items()}
+        self.exclusive = pod.total(lambda container: exclusive[container.name])
+
+    def decide(self, sums: PolicySums) -> Fit | None:
+        if not self._is_plain:
+            return None
+        free, in_cores = sums.free, sums.in_idle_cores
+        millicores, is_shared = sums.millicores, sums.is_shared
+        for turn in self._turns:
+            for page_size, size in turn.memory:
+                if size > sums.bytes_left[page_size]:
+                    return reasons.NO_MEMORY
+            demand = turn.demand
+            asked = millicores + demand.millicores
+            shares = is_shared or demand.sharing is Sharing.POOL
+            if demand.exclusive or demand.millicores:
+                spare = free - max(-(-asked // MILLI), shares)
+                if demand.full_cores and demand.exclusive:
+                    spare = min(spare, in_cores)
+                if spare < demand.exclusive:
+                    return None if sums.has_isolated else turn.refusal
+                if spare < demand.exclusive + turn.padding or (demand.exclusive and sums.has_fixed):
+                    return None
+            if not turn.is_init:
+                taken = demand.exclusive + turn.padding
+                free, in_cores, millicores, is_shared = (
+                    free - taken,
+                    in_cores - taken,
+                    asked,
+                    shares,
+                )
+        return FITS
+
+
+def _is_plain(policy: Policy, workload: Workload, demand: Demand) -> bool:
+    wishes = workload.wishes
+    try:
+        check_class(policy, workload, demand.exclusive > 0)
+    except NotPlacedError:
+        return False
+    return demand.sharing in (Sharing.NONE, Sharing.POOL) and not (
+        wishes.errors or wishes.strict_hints or wishes.isolation_required or wishes.pick_by_hints
+    )
