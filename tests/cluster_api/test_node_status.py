@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from closeknit.cluster import node_status
@@ -49,9 +51,14 @@ async def test_after_a_restart_it_removes_its_own_keys_and_no_others(api):
         await settled(api)
     async with publishing(api) as publisher:
         publisher.publish({}, None)
-        assert await settled(api) == (theirs, {TILES: "4", "example.com/fast": "1"})
+        await eventually(lambda: api.node["metadata"]["labels"] == theirs)
+        assert api.node["status"]["capacity"] == {TILES: "4", "example.com/fast": "1"}
         publisher.publish(None, {})
-        assert await settled(api) == (theirs, {"example.com/fast": "1"})
+        await eventually(lambda: api.node["status"]["allocatable"] == {"example.com/fast": "1"})
+        looks = api.requests.count(GET)
+        await asyncio.sleep(0.1)
+        assert api.requests.count(GET) == looks  # with nothing to keep, it does not look again
+    assert api.node["metadata"]["labels"] == theirs
     assert list(api.node["metadata"]["annotations"]) == ["closeknit/cpu-resources"]
 
 

@@ -18,6 +18,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 NODE = "node-a"
+POLICIES = "topologyawarepolicies"
 
 
 def pod_manifest(name, *limits, annotations=None, **spec):
@@ -50,6 +51,7 @@ class ApiServer:
         self.node_name = node_name
         self.node = {"metadata": {"name": node_name, "labels": {}}, "status": {}}
         self.events = []
+        self.policies = {}  # TopologyAwarePolicy objects, by namespace and name
         self.requests = []  # (verb, resource)
         self.forbidden = set()  # of the same
         self.token, self.token_file = "first", folder / "token"
@@ -107,12 +109,35 @@ class ApiServer:
     def delete_config_map(self, name, namespace="default"):
         del self._config_maps[namespace, name]
 
+    def put_policy(self, name, spec, namespace="kube-system"):
+        with self._changed:
+            old = self.policies.get((namespace, name))
+            metadata = {"name": name, "namespace": namespace, "uid": str(uuid.uuid4())}
+            policy = old or {"metadata": metadata | {"generation": 0}}
+            generation = policy["metadata"]["generation"] + (spec != policy.get("spec"))
+            policy = merged(policy, {"metadata": {"generation": generation}}) | {"spec": spec}
+            self._record("MODIFIED" if old else "ADDED", (namespace, name), policy, POLICIES)
+
+    def patch_policy(self, name, patch, namespace="kube-system"):
+        with self._changed:
+            policy = merged(self.policies[namespace, name], patch)
+            self._record("MODIFIED", (namespace, name), policy, POLICIES)
+
+    def delete_policy(self, name, namespace="kube-system"):
+        self._record("DELETED", (namespace, name), self.policies[namespace, name], POLICIES)
+
+    def policy_status(self, name, namespace="kube-system"):
+        """By node."""
+        return self.policies[namespace, name].get("status", {}).get("nodes", {})
+
     def patch_node(self, patch):
         with self._changed:
             node = merged(self.node, patch)
             for amounts in node["status"].values():  # as the real one spells them
                 amounts |= {key: f"{n[:-3]}k" for key, n in amounts.items() if n.endswith("000")}
             self.node = node
+            if patch:
+                self._record("MODIFIED", None, node, "nodes")
 
     def rotate_token(self, token):
         self.token_file.write_text(token)
@@ -155,14 +180,17 @@ class ApiServer:
         with self._changed:
             self._history, self._version, self._oldest = [], 1, 0
 
-    def _record(self, kind, key, pod):
+    def _objects(self, resource):
+        return {"pods": self._pods, POLICIES: self.policies, "nodes": {None: self.node}}[resource]
+
+    def _record(self, kind, key, one, resource="pods"):
         with self._changed:
             self._version += 1
-            pod = merged(pod, {"metadata": {"resourceVersion": str(self._version)}})
-            self._pods[key] = pod
+            one = merged(one, {"metadata": {"resourceVersion": str(self._version)}})
+            self._objects(resource)[key] = one
             if kind == "DELETED":
-                del self._pods[key]
-            self._history.append((self._version, {"type": kind, "object": pod}))
+                del self._objects(resource)[key]
+            self._history.append((self._version, resource, {"type": kind, "object": one}))
             self._changed.notify_all()
 
 
@@ -189,22 +217,29 @@ class _Handler(BaseHTTPRequestHandler):
 
     def serve(self):
         api, url = self.api, urlsplit(self.path)
-        query, steps = dict(parse_qsl(url.query)), [*map(unquote, url.path.split("/")[3:])]
+        query, steps = dict(parse_qsl(url.query)), [*map(unquote, url.path.split("/"))]
+        steps = steps[4:] if steps[1] == "apis" else steps[3:]
         namespace, steps = (steps[1], steps[2:]) if steps[0] == "namespaces" else ("", steps)
         name, resource = "".join(steps[1:2]), "/".join(steps[::2])
         reading = "get" if name else "watch" if "watch" in query else "list"
         call = {"POST": "create", "PATCH": "patch"}.get(self.command, reading), resource
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+        content = self.rfile.read(length := int(self.headers["Content-Length"] or 0))
+        if len(content) < length:
+            raise ConnectionError("the client has hung up")
+        body = json.loads(content or "null")
         api.requests.append(call)
         if self.headers["Authorization"] != f"Bearer {api.token}":
             return self.reply(401, _status(401, "Unauthorized"))
         if call in api.forbidden:
             return self.reply(403, _status(403, f"{resource} is forbidden"))
         match call:
-            case "list", "pods":
-                return self.list_pods(query)
-            case "watch", "pods":
-                return self.watch_pods(query)
+            case "list", "pods" | "topologyawarepolicies":
+                return self.list(resource, query | {"namespace": namespace})
+            case "watch", "pods" | "topologyawarepolicies" | "nodes":
+                return self.watch(resource, query | {"namespace": namespace})
+            case "patch", "topologyawarepolicies/status" if (namespace, name) in api.policies:
+                api.patch_policy(name, {"status": body["status"]}, namespace)
+                return self.reply(200, api.policies[namespace, name])
             case "get", "configmaps" if (namespace, name) in api._config_maps:
                 return self.reply(200, api._config_maps[namespace, name])
             case "create", "events":
@@ -224,20 +259,26 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    def list_pods(self, query):
+    def list(self, resource, query):
         with self.api._changed:
-            pods = [pod for pod in self.api._pods.values() if _selected(pod, query)]
+            items = [one for one in self.api._objects(resource).values() if _selected(one, query)]
             version = self.api._version
         if int(query.get("resourceVersion", 0)) > version:
             return self.reply(504, _status(504, "Too large resource version"))
-        return self.reply(200, {"metadata": {"resourceVersion": str(version)}, "items": pods})
+        return self.reply(200, {"metadata": {"resourceVersion": str(version)}, "items": items})
 
-    def watch_pods(self, query):
-        api, seen = self.api, int(query["resourceVersion"])
+    def watch(self, resource, query):
+        api = self.api
+        with api._changed:  # without a version, it starts with all that there is
+            seen = int(query.get("resourceVersion", api._version))
+            present = [] if "resourceVersion" in query else [*api._objects(resource).values()]
         era, end = api._era, time.monotonic() + int(query.get("timeoutSeconds", 3600))
         self.send_response(200)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
+        for one in present:
+            if _selected(one, query):
+                self.send_event({"type": "ADDED", "object": one})
         while (left := end - time.monotonic()) > 0:
             with api._changed:
                 if era != api._era:
@@ -245,7 +286,7 @@ class _Handler(BaseHTTPRequestHandler):
                 if seen < api._oldest:
                     self.send_event({"type": "ERROR", "object": _status(410, "too old")})
                     break
-                events = [event for version, event in api._history if version > seen]
+                events = [event for at, of, event in api._history if at > seen and of == resource]
                 seen = api._version
                 if not events:
                     api._changed.wait(left)
@@ -263,8 +304,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
 
 
-def _selected(pod, query):
-    return query.get("fieldSelector") in (None, f"spec.nodeName={pod['spec']['nodeName']}")
+def _selected(one, query):
+    if query["namespace"] not in ("", one["metadata"].get("namespace")):
+        return False
+    name, node = one["metadata"]["name"], one.get("spec", {}).get("nodeName")
+    return query.get("fieldSelector") in (None, f"metadata.name={name}", f"spec.nodeName={node}")
 
 
 def _status(code, message):
