@@ -12,6 +12,25 @@ from tests.cluster.harness.waiting import wait_for
 CLOSEKNIT = Path(sys.executable).with_name("closeknit")
 NIC = "lab.invalid/nic"
 DEFINITION = "deploy/chart/files/noderesourcetopologies.yaml"
+RIGHTS = """
+{apiVersion: v1, kind: ServiceAccount, metadata: {name: reporter, namespace: default}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: reporter}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - apiGroups: [topology.node.k8s.io]
+    resources: [noderesourcetopologies]
+    verbs: [get, create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: reporter}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: reporter}
+subjects: [{kind: ServiceAccount, name: reporter, namespace: default}]
+"""
 
 
 def test_the_object_follows_a_pod_and_explain_agrees_with_the_kubelet(lab, node, tmp_path):
@@ -32,14 +51,17 @@ def test_the_object_follows_a_pod_and_explain_agrees_with_the_kubelet(lab, node,
 
     first, second = (manifest(name, [{"cpu": 4, "memory": "64Mi", NIC: 1}], {}) for name in "ab")
     (tmp_path / "agent.yaml").write_text("gpu: {enabled: false}")
-    lab.kubectl("apply", "-f", DEFINITION)
+    (tmp_path / "rights.yaml").write_text(RIGHTS)
+    objects = ("-f", DEFINITION, "-f", tmp_path / "rights.yaml")
+    lab.kubectl("apply", *objects)
+    kubeconfig = lab.kubeconfig_for("default", "reporter", tmp_path)
     try:
         managers = {"policy": "single-numa-node", "cpu_manager": "static"}
         with numa_kubelet(
             lab, node.root, {NIC: ["1"]}, {"cpuManagerReconcilePeriod": "1h"}, **managers
         ):
             flags = ("--report", "--node-name=lab", "--config", tmp_path / "agent.yaml")
-            agent = node.spawn("agent", CLOSEKNIT, "agent", *flags)
+            agent = node.spawn("agent", CLOSEKNIT, "agent", *flags, "--kubeconfig", kubeconfig)
             wait_free({"cpu": 7}, {"cpu": 8, NIC: 1})
             (owner,) = published()["metadata"]["ownerReferences"]
             assert owner["uid"] == lab.get("node", "lab")["metadata"]["uid"]
@@ -59,6 +81,7 @@ def test_the_object_follows_a_pod_and_explain_agrees_with_the_kubelet(lab, node,
             wait_free({"cpu": 7}, {"cpu": 8, NIC: 1})
             assert agent.stop() == 0
             assert SETUP not in published()["metadata"].get("annotations", {})
+            assert "RBAC" not in agent.log()
             assert "Traceback" not in agent.log()
     finally:
-        lab.kubectl("delete", "-f", DEFINITION, "--wait=false")
+        lab.kubectl("delete", *objects, "--wait=false")

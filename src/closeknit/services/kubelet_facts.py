@@ -1,6 +1,6 @@
 """Puts a kubelet's files and its PodResources answer together, for `explain` and the reporter."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -58,8 +58,13 @@ def known_devices(
 
 
 def without_departed(
-    state: StateFiles, layout: Layout, report: "Report | None", names: Mapping[str, str]
+    state: StateFiles,
+    layout: Layout,
+    report: "Report | None",
+    names: Mapping[str, str],
+    alive: Collection[str] = (),
 ) -> tuple[StateFiles, dict[str, str]]:
+    """Pods in `alive` stay whatever PodResources says: just after its start, it lists none."""
     held = state.assignments
     # A copied root may have only some of the pods' folders, so they count on a live node alone.
     with_folder = pod_folders.read_pod_uids(layout.folder) if report or layout.flags else None
@@ -67,6 +72,7 @@ def without_departed(
         active = match_pods(held, report.pods, names, with_folder)
     else:
         active = {uid: names.get(uid) for uid in held.pods if not with_folder or uid in with_folder}
+    active |= {uid: names.get(uid) for uid in held.pods if uid in alive}
     if departed := frozenset(held.pods) - active.keys():
         state = replace(state, assignments=without_pods(held, departed))
     return state, {uid: name for uid, name in active.items() if name}

@@ -64,7 +64,7 @@ class KubeletView:
         # Before 1.34, PodResources lists finished pods as well.
         state = replace(state, assignments=without_pods(state.assignments, finished))
         all_names = {**pod_folders.read_pod_names(top.files), **names}
-        state, active = without_departed(state, layout, report, all_names)
+        state, active = without_departed(state, layout, report, all_names, alive=names)
         facts = KubeletFacts(settings=settings, state=state, devices=devices, pod_names=active)
         return node_of(facts, self._machine)
 
