@@ -9,6 +9,7 @@ from closeknit.model.workload import NotPlacedError, Placed, Placement, Sharing,
 from closeknit.placement import reasons, zones
 from closeknit.placement.demand import Anchor, Demand, anchor_of, hinted_cpus, memory_amounts
 from closeknit.placement.ledger import Ledger
+from closeknit.placement.locality import is_local
 from closeknit.placement.memory_map import ORDINARY
 from closeknit.placement.picking import Picker
 from closeknit.placement.ranking import Option, Ranker
@@ -146,6 +147,11 @@ def is_cold(ledger: Ledger, placed: Placed) -> bool:
     return bool(set(memory.kinds_in(warm)) - set(memory.kinds_in(placed.placement.mems.bits)))
 
 
+def _hold(ledger: Ledger, placed: Placed) -> tuple[Anchor, bool]:
+    """Those with no ties give way first, then those that are apart from their devices anyway."""
+    return anchor_of(placed.workload), is_local(ledger, placed)
+
+
 def relieve(ledger: Ledger, cause: str) -> Ledger:
     """Move containers that share out of each pool that has too few CPUs left for them."""
     for pool in ledger.policy.pools:
@@ -156,13 +162,14 @@ def relieve(ledger: Ledger, cause: str) -> Ledger:
             for placed in ledger.placed.values()
             if placed.placement.sharing is Sharing.POOL and pool in ledger.pool_of(placed).lineage
         ]
-        sharers.sort(key=lambda placed: (anchor_of(placed.workload), -placed.placement.millicores))
+        sharers.sort(key=lambda placed: (*_hold(ledger, placed), -placed.placement.millicores))
         for placed in sharers:
             if ledger.spare(pool) >= 0:
                 break
             workload, old = placed.workload, placed.placement
             home = zones.home_zone(ledger, workload, pool.parent.cpus, is_cold(ledger, placed))
-            note = f"It was moved from {old.pool} to {pool.parent.name}, to make room for {cause}."
+            why = "which is full" if cause == workload.title else f"to make room for {cause}"
+            note = f"It was moved to {pool.parent.name} from {old.pool}, {why}."
             kind = "why" if anchor_of(workload) is Anchor.LOOSE else "unmet"
             notes = {kind: (*getattr(old, kind), note)}
             ledger.amend(workload.id, pool=pool.parent.name, mems=old.mems | NodeSet(home), **notes)

@@ -57,13 +57,16 @@ def make_room(ledger: Ledger, workload: Workload, zone: int) -> Ledger | None:
         return None
     lower = [placed for placed in ledger.placed.values() if _yields(placed.workload, workload)]
     lower.sort(key=lambda placed: (_standing(placed.workload), -placed.workload.resources.memory))
-    for placed in lower:
-        if not (full := _full_around(draft, zone, amounts)):
-            break
+    tried = set()  # room in one zone can bring to light that a wider one is full
+    while (full := _full_around(draft, zone, amounts)) and full not in tried:
+        tried.add(full)
         around, page_size = full
-        if memory_amounts(ledger.policy, placed.workload).get(page_size):
-            _move_out(draft, placed, around, workload)
-    return None if _full_around(draft, zone, amounts) else draft
+        for placed in lower:
+            if _full_around(draft, zone, amounts) != full:
+                break
+            if memory_amounts(ledger.policy, placed.workload).get(page_size):
+                _move_out(draft, draft.placed[placed.workload.id], around, workload)
+    return None if full else draft
 
 
 def _standing(workload: Workload) -> tuple[Anchor, int]:
@@ -88,4 +91,6 @@ def _move_out(draft: Ledger, placed: Placed, full: int, newcomer: Workload) -> N
     note = (
         f"Its memory was widened to the nodes {NodeSet(zone)}, to make room for {newcomer.title}."
     )
-    draft.amend(placed.workload.id, mems=NodeSet(zone), why=(*placed.placement.why, note))
+    kind = "why" if anchor_of(placed.workload) is Anchor.LOOSE else "unmet"
+    notes = {kind: (*getattr(placed.placement, kind), note)}
+    draft.amend(placed.workload.id, mems=NodeSet(zone), **notes)
