@@ -125,6 +125,15 @@ def test_others_keep_off_the_cpus_beside_free_gpus_while_there_is_room(kind):
     assert third in ([1], [2])
 
 
+def test_a_monitor_does_not_make_the_gpus_busy():
+    ledger = empty_ledger(machine(1, 2))
+    sites = joint.sites_of(ledger.policy, stock(ledger))
+    ledger = admitted(ledger, joint.with_gpus(ledger.policy, workload("m"), stock(ledger).gpus))
+    for name in "ab":
+        ledger = decide.admit(ledger, workload(name, "G", 6), sites)
+    assert sorted(list(placement_of(ledger, name).mems) for name in "ab") == [[0], [3]]
+
+
 def test_the_cpus_beside_a_busy_gpu_are_for_anyone():
     ledger = empty_ledger(machine(0, 1, 2, 3))
     sites = joint.sites_of(ledger.policy, stock(ledger))

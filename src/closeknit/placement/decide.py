@@ -48,7 +48,9 @@ def _demand_among(ledger: Ledger, workload: Workload, sites: Sequence[GpuSite]) 
     demand = demand_of(ledger.policy, workload)
     if workload.gpus or not sites:
         return demand
-    users = Counter(card for placed in ledger.placed.values() for card in placed.workload.gpus)
+    cards, held = {site.card for site in sites}, (p.workload.gpus for p in ledger.placed.values())
+    # One that has all of several cards is most often a monitor, which takes no share.
+    users = Counter(c for gpus in held if len(gpus) < 2 or cards.difference(gpus) for c in gpus)
     idle = open_ = 0
     for site in sites:
         idle |= site.cpus if not users[site.card] else 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 _FIRST_RETRY_SECONDS = 0.1
 _VERIFY_SECONDS = 60.0  # other programs, such as tuned, write the same files
 _SETTLE_SECONDS = 0.01  # so that the reply is on its way first
+# A thread outlives its cancelled task, and could still be writing when the next one begins.
+_HARDWARE = threading.Lock()
 
 
 class Tuner:
@@ -59,7 +62,7 @@ class Tuner:
                 classes.wanted(classes.members(ledger.class_cpus)) if classes else WantedPower()
             )
             verify = not changed and pause >= _VERIFY_SECONDS
-            self.discrepancies = await asyncio.to_thread(writer.apply, wanted, verify)
+            self.discrepancies = await asyncio.to_thread(_apply, writer, wanted, verify)
             if not self.discrepancies:
                 pause = _VERIFY_SECONDS
             else:
@@ -69,8 +72,9 @@ class Tuner:
             self._report(is_on=classes is not None)
 
     def _open(self, hardware: PowerHardware | None) -> PowerWriter:
-        hardware = hardware or read_power(self._root, self._books.ledger.policy.machine)
-        return PowerWriter(self._root, hardware, self._state_folder)
+        with _HARDWARE:
+            hardware = hardware or read_power(self._root, self._books.ledger.policy.machine)
+            return PowerWriter(self._root, hardware, self._state_folder)
 
     def _report(self, is_on: bool) -> None:
         once = {"topic": "cpu classes"}
@@ -81,15 +85,22 @@ class Tuner:
             log.info("The CPUs are %s.", state, extra=once)
 
 
+def _apply(writer: PowerWriter, wanted: WantedPower, verify: bool) -> Sequence[Discrepancy]:
+    with _HARDWARE:
+        return writer.apply(wanted, verify)
+
+
 def restore_originals(root: Root, machine: Machine, state_folder: Path) -> None:
     """For when the whole policy is off. It blocks."""
-    if has_originals(state_folder):
+    with _HARDWARE:
+        if not has_originals(state_folder):
+            return
         problems = PowerWriter(root, read_power(root, machine), state_folder).restore()
-        log.log(
-            logging.WARNING if problems else logging.INFO,
-            "%s",
-            " ".join(describe(problems)) or "The CPUs are back at their original settings.",
-        )
+    log.log(
+        logging.WARNING if problems else logging.INFO,
+        "%s",
+        " ".join(describe(problems)) or "The CPUs are back at their original settings.",
+    )
 
 
 def describe(discrepancies: Sequence[Discrepancy]) -> list[str]:
