@@ -49,7 +49,8 @@ make_scheduler() {
   container=$(buildah from scratch)
   root=$(buildah mount "$container")
   install -D "$program" "$root/usr/local/bin/kube-scheduler"
-  for library in $(ldd "$program" 2>/dev/null | grep -o '/[^ ]*'); do install -D "$library" "$root$library"; done
+  # It is linked statically, and still asks for the loader.
+  for library in $(ldd /bin/sh | grep -o '/[^ ]*'); do install -D "$library" "$root$library"; done
   buildah config --env PATH=/usr/local/bin "$container"
   buildah commit -q --rm "$container" localhost/kube-scheduler >/dev/null
   export_image kube-scheduler

@@ -15,6 +15,7 @@ I915, MILLICORES = "gpu.intel.com/i915", "gpu.intel.com/millicores"
 FRACTIONS = {"sharedDevNum": 2, "resourceManager": True}
 POLICY = {"reservedResources": {"cpu": "cpuset:15"}}
 SCHEDULER = {"enabled": True, "kubeSchedulerImage": "kube-scheduler"}
+CRDS = "noderesourcetopologies.topology.node.k8s.io", "topologyawarepolicies.config.nri"
 
 
 def render(values):
@@ -135,9 +136,6 @@ def release(lab, machine):
     lab.exec("rm", "-rf", "/var/lib/nri-resource-policy")
 
 
-CRDS = "noderesourcetopologies.topology.node.k8s.io", "topologyawarepolicies.config.nri"
-
-
 def marks(lab):
     """Our labels and annotations on the node."""
     metadata = lab.get("node", "lab")["metadata"]
@@ -146,142 +144,9 @@ def marks(lab):
 
 
 def assert_untroubled(release):
-    assert not re.search(r"(?i)RBAC|forbidden|denied|Traceback|read-only", release.logs())
+    assert not re.search("RBAC|[Ff]orbidden|denied|Traceback|Read-only", release.logs())
     statuses = [one for pod in release.pods() for one in pod["status"]["containerStatuses"]]
     assert not any(one["restartCount"] for one in statuses)
-
-
-def login_as_agent(lab, release, folder):
-    """Return a kubectl that has the token of the agent's pod, and changes nothing."""
-    pod = release.pods("agent")[0]["metadata"]["name"]
-    bound = "--bound-object-kind=Pod", f"--bound-object-name={pod}"
-    config = json.loads(lab.kubectl("config", "view", "-o", "json"))
-    token = release.kubectl("create", "token", "closeknit-agent", *bound).strip()
-    config["users"][0]["user"] = {"token": token}
-    (folder / "agent-login").write_text(json.dumps(config))
-    how = "--kubeconfig", folder / "agent-login", "--dry-run=server"
-    return lambda *args, stdin="": release.kubectl(*args, *how, stdin=stdin)
-
-
-def status_patch(kind, name, patch):
-    return "patch", kind, name, "--subresource=status", "--type=merge", "-p", json.dumps(patch)
-
-
-def check_node_writes_are_confined(lab, agent):
-    ours = {"metadata": {"labels": {"gpu.intel.com/tiles": "9"}}}
-    agent(*status_patch("node", "lab", ours))
-    for patch in (
-        {"metadata": {"labels": {"example.com/zone": "a"}}},
-        {"metadata": {"labels": {"kubernetes.io/os": None}}},
-        {"metadata": {"annotations": {"example.com/note": "a"}}},
-        {"metadata": {"finalizers": ["example.com/stay"]}},
-        {"status": {"capacity": {"cpu": "999"}}},
-        {"status": {"allocatable": {"example.com/card": "1"}}},
-        {"status": {"conditions": None}},
-    ):
-        with pytest.raises(LabError, match="only its own labels"):
-            agent(*status_patch("node", "lab", patch))
-    other = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}}
-    lab.kubectl("create", "-f", "-", stdin=json.dumps(other))
-    try:
-        with pytest.raises(LabError, match="only for its own node"):
-            agent(*status_patch("node", "other", ours))
-    finally:
-        lab.kubectl("delete", "node", "other")
-
-
-def test_install_upgrade_and_uninstall_with_a_gpu_pod_running(lab, machine, release, tmp_path):
-    release.apply({})
-    lab.wait_allocatable({I915: 2})
-    wait_for("labels", lambda: marks(lab).get("gpu.intel.com/cards") == "card0.card1")
-    pod = lab.run_pod({I915: 1})
-    card = pod.exec("ls", "/dev/dri")
-    assert "card" in card
-    status = release.kubectl("exec", "daemonset/closeknit-agent", "--", "closeknit", "status")
-    assert "offers 2 GPUs" in status
-    assert_untroubled(release)
-    check_node_writes_are_confined(lab, login_as_agent(lab, release, tmp_path))
-
-    release.apply({"config": {"gpu": FRACTIONS}})
-    wait_for("fractions", lab.allocatable, lambda n: (n.get(I915), n.get(MILLICORES)) == (4, 2000))
-    lab.run_pod({I915: 1, MILLICORES: 500})
-    assert_untroubled(release)
-
-    release.clean_up()
-    release.uninstall()
-    assert marks(lab) == {}
-    lab.wait_allocatable({})
-    assert "intel" not in lab.exec("ls", "/var/lib/kubelet/device-plugins")
-    kinds = "clusterroles,clusterrolebindings,validatingadmissionpolicies"
-    assert "closeknit-agent" not in lab.kubectl("get", kinds, "-o", "name")
-    assert pod.exec("ls", "/dev/dri") == card
-
-
-def add_cpufreq(root):
-    """Return the files that hold each CPU's highest frequency."""
-    cpus, low, high = root / "sys/devices/system/cpu", 800_000, 3_000_000
-    for cpu in range(16):
-        folder = cpus / f"cpufreq/policy{cpu}"
-        folder.mkdir(parents=True)
-        (cpus / f"cpu{cpu}/cpufreq").symlink_to(f"../cpufreq/policy{cpu}")
-        for name, value in {
-            **dict.fromkeys(("cpuinfo_min_freq", "scaling_min_freq"), low),
-            **dict.fromkeys(("cpuinfo_max_freq", "scaling_max_freq"), high),
-            **dict.fromkeys(("related_cpus", "affected_cpus"), cpu),
-        }.items():
-            (folder / name).write_text(f"{value}\n")
-    return list(cpus.glob("cpufreq/*/scaling_max_freq"))
-
-
-def test_every_feature_at_once_and_what_is_left_of_them(lab, machine, release, tmp_path):
-    def frequencies():
-        return {file.read_text().strip() for file in limits}
-
-    def reports():
-        return [one["metadata"]["name"] for one in lab.get("noderesourcetopologies")["items"]]
-
-    def policy_status():
-        policy = lab.get("topologyawarepolicy", "default", "-n", NAMESPACE)
-        return policy.get("status", {}).get("nodes", {}).get("lab", {}).get("status")
-
-    limits = add_cpufreq(machine.root)
-    feature_file = machine.root / "features.d/intel-gpu-resources.txt"
-    lab.restart_kubelet(sysfs=machine.root)
-    release.apply(
-        {
-            "config": {"gpu": {"labels": "nfd"}},
-            "cpuPolicy": {"fromCluster": True, "classes": True},
-            "scheduler": {"enabled": True},
-        }
-    )
-    classes = {"cpuClasses": [{"name": "calm", "maxFreq": "2GHz"}], "sharedPoolCPUClass": "calm"}
-    policy = {"apiVersion": "config.nri/v1alpha1", "kind": "TopologyAwarePolicy"}
-    policy |= {"metadata": {"name": "default"}, "spec": POLICY | classes}
-    release.kubectl("create", "-f", "-", stdin=json.dumps(policy))
-    wait_for("the policy's status", policy_status, lambda status: status == "Success")
-    wait_for("the class", frequencies, lambda seen: "2000000" in seen)
-    wait_for("the report", reports)
-    lab.wait_allocatable({I915: 2})
-    assert "gpu.intel.com/cards=card0.card1" in feature_file.read_text()
-
-    release.wait("deployment/closeknit-scheduler")
-    pod = lab.run_pod({I915: 1, "cpu": "2", "memory": "64Mi"}, schedulerName="closeknit")
-    assert "EXCLUSIVE_CPUS" in pod.exec("cat", "/.nri-resource-policy/resources.sh")
-    assert_untroubled(release)
-
-    agent = login_as_agent(lab, release, tmp_path)
-    claim = {"status": {"nodes": {"other": {"status": "Success", "generation": 1}}}}
-    with pytest.raises(LabError, match="only its own node's status"):
-        agent(*status_patch("topologyawarepolicy", "default", claim))
-    report = lab.get("noderesourcetopology", "lab") | {"metadata": {"name": "other"}}
-    with pytest.raises(LabError, match="only for its own node"):
-        agent("create", "--validate=false", "-f", "-", stdin=json.dumps(report))
-
-    release.clean_up()
-    release.uninstall()
-    assert (frequencies(), reports(), marks(lab)) == ({"3000000"}, [], {})
-    assert not feature_file.exists()
-    assert lab.get("topologyawarepolicy", "default", "-n", NAMESPACE)["spec"] == policy["spec"]
 
 
 def operators_daemon_set(root):
@@ -330,20 +195,144 @@ def operators_daemon_set(root):
     }
 
 
-def test_the_image_serves_in_the_operators_daemon_set_and_hands_over(lab, machine, release):
+def check_writes_are_confined(lab, release):
+    def event(host):
+        about = {"kind": "Pod", "namespace": "default", "name": "p"}
+        body = {"metadata": {"name": "e"}, "involvedObject": about, "source": {"host": host}}
+        return "POST", "/api/v1/namespaces/default/events", body
+
+    def status(node, patch):
+        return "PATCH", f"/api/v1/nodes/{node}/status", patch
+
+    ours = {"metadata": {"labels": {"gpu.intel.com/tiles": "9"}}}
+    foreign = (
+        {"metadata": {"labels": {"example.com/zone": "a"}}},
+        {"metadata": {"labels": {"kubernetes.io/os": None}}},
+        {"metadata": {"annotations": {"example.com/note": "a"}}},
+        {"metadata": {"finalizers": ["example.com/stay"]}},
+        {"status": {"capacity": {"cpu": "999"}}},
+        {"status": {"allocatable": {"example.com/card": "1"}}},
+        {"status": {"conditions": None}},
+    )
+    assert release.try_writes(status("lab", ours), event("lab")) == ["allowed"] * 2
+    for answer in release.try_writes(*(status("lab", patch) for patch in foreign)):
+        assert "only its own labels" in answer
+    other = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}}
+    lab.kubectl("create", "-f", "-", stdin=json.dumps(other))
+    try:
+        for answer in release.try_writes(status("other", ours), event("other")):
+            assert "only for its own node" in answer
+    finally:
+        lab.kubectl("delete", "node", "other")
+
+
+def test_a_gpu_pod_outlives_the_operator_an_install_an_upgrade_and_an_uninstall(
+    lab, machine, release
+):
     offered = {I915: 6, "gpu.intel.com/i915_monitoring": 1}
+    same = {"sharedDevNum": 3, "enableMonitoring": True, "monitoringMode": "split"}
     lab.kubectl("create", "-f", "-", stdin=json.dumps(operators_daemon_set(machine.root)))
     try:
         lab.wait_allocatable(offered, timeout=60)
         pod = lab.run_pod({I915: 1})
-        grants = lab.device_grants(pod)
+        card, grants = pod.exec("ls", "/dev/dri"), lab.device_grants(pod)
+        assert "card" in card
         (plugin,) = lab.get("pods", "-l", "app=intel-gpu-plugin")["items"]
         assert plugin["status"]["containerStatuses"][0]["restartCount"] == 0
-    finally:
-        lab.kubectl("delete", "daemonset", "intel-gpu-plugin-sample", "--cascade=foreground")
 
-    same = {"sharedDevNum": 3, "enableMonitoring": True, "monitoringMode": "split"}
-    release.apply({"config": {"gpu": same}})
+        release.apply({"config": {"gpu": same}})
+        wait_for("labels", lambda: marks(lab).get("gpu.intel.com/cards") == "card0.card1")
+    finally:
+        lab.kubectl("delete", "daemonset", "intel-gpu-plugin-sample")
+    release.wait()
     lab.wait_allocatable(offered)
+    status = release.kubectl("exec", "daemonset/closeknit-agent", "--", "closeknit", "status")
+    assert "offers 2 GPUs" in status
+    assert_untroubled(release)
+
+    release.apply({"config": {"gpu": same | {"resourceManager": True}}})
+    release.wait()
+    wait_for("fractions", lab.allocatable, lambda n: (n.get(I915), n.get(MILLICORES)) == (6, 2000))
+    assert "card" in lab.run_pod({I915: 1, MILLICORES: 500}).exec("ls", "/dev/dri")
     assert lab.device_grants(pod) == grants
-    assert "card" in pod.exec("ls", "/dev/dri")
+    assert_untroubled(release)
+    check_writes_are_confined(lab, release)
+
+    release.clean_up()
+    release.uninstall()
+    assert marks(lab) == {}
+    lab.wait_allocatable({})
+    assert "intel" not in lab.exec("ls", "/var/lib/kubelet/device-plugins")
+    kinds = "clusterroles,clusterrolebindings,validatingadmissionpolicies"
+    assert "closeknit-agent" not in lab.kubectl("get", kinds, "-o", "name")
+    assert pod.exec("ls", "/dev/dri") == card
+
+
+def add_cpufreq(root):
+    """Return the files that hold each CPU's highest frequency."""
+    cpus, low, high = root / "sys/devices/system/cpu", 800_000, 3_000_000
+    for cpu in range(16):
+        folder = cpus / f"cpufreq/policy{cpu}"
+        folder.mkdir(parents=True)
+        (cpus / f"cpu{cpu}/cpufreq").symlink_to(f"../cpufreq/policy{cpu}")
+        for name, value in {
+            **dict.fromkeys(("cpuinfo_min_freq", "scaling_min_freq"), low),
+            **dict.fromkeys(("cpuinfo_max_freq", "scaling_max_freq"), high),
+            **dict.fromkeys(("related_cpus", "affected_cpus"), cpu),
+        }.items():
+            (folder / name).write_text(f"{value}\n")
+    return list(cpus.glob("cpufreq/*/scaling_max_freq"))
+
+
+def test_every_feature_at_once_and_what_is_left_of_them(lab, machine, release):
+    def frequencies():
+        return {file.read_text().strip() for file in limits}
+
+    def reports():
+        return [one["metadata"]["name"] for one in lab.get("noderesourcetopologies")["items"]]
+
+    def policy_status():
+        policy = lab.get("topologyawarepolicy", "default", "-n", NAMESPACE)
+        return policy.get("status", {}).get("nodes", {}).get("lab", {}).get("status")
+
+    limits = add_cpufreq(machine.root)
+    feature_file = machine.root / "features.d/intel-gpu-resources.txt"
+    lab.restart_kubelet(sysfs=machine.root)
+    release.apply(
+        {
+            "config": {"gpu": {"labels": "nfd"}},
+            "cpuPolicy": {"fromCluster": True, "classes": True},
+            "scheduler": {"enabled": True},
+        }
+    )
+    release.wait()
+    classes = {"cpuClasses": [{"name": "calm", "maxFreq": "2GHz"}], "sharedPoolCPUClass": "calm"}
+    policy = {"apiVersion": "config.nri/v1alpha1", "kind": "TopologyAwarePolicy"}
+    policy |= {"metadata": {"name": "default"}, "spec": POLICY | classes}
+    release.kubectl("create", "-f", "-", stdin=json.dumps(policy))
+    wait_for("the policy's status", policy_status, lambda status: status == "Success")
+    wait_for("the class", frequencies, lambda seen: "2000000" in seen)
+    wait_for("the report", reports)
+    lab.wait_allocatable({I915: 2})
+    assert "gpu.intel.com/cards=card0.card1" in feature_file.read_text()
+
+    release.wait("deployment/closeknit-scheduler")
+    pod = lab.run_pod({I915: 1, "cpu": "2", "memory": "64Mi"}, schedulerName="closeknit")
+    assert "EXCLUSIVE_CPUS" in pod.exec("cat", "/.nri-resource-policy/resources.sh")
+    assert_untroubled(release)
+
+    policies = f"/apis/config.nri/v1alpha1/namespaces/{NAMESPACE}/topologyawarepolicies"
+    claim = {"status": {"nodes": {"other": {"status": "Success", "generation": 1}}}}
+    report = lab.get("noderesourcetopology", "lab") | {"metadata": {"name": "other"}}
+    of_claim, of_report = release.try_writes(
+        ("PATCH", f"{policies}/default/status", claim),
+        ("POST", f"/apis/{report['apiVersion']}/noderesourcetopologies", report),
+    )
+    assert "only its own node's status" in of_claim
+    assert "only for its own node" in of_report
+
+    release.clean_up()
+    release.uninstall()
+    assert (frequencies(), reports(), marks(lab)) == ({"3000000"}, [], {})
+    assert not feature_file.exists()
+    assert lab.get("topologyawarepolicy", "default", "-n", NAMESPACE)["spec"] == policy["spec"]

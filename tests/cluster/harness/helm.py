@@ -3,6 +3,7 @@
 import functools
 import json
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,21 @@ CHART = REPOSITORY / "deploy/chart"
 NAMESPACE = "closeknit"
 IMAGE = "lab.invalid/closeknit:1"
 KUBE_SCHEDULER_IMAGE = "lab.invalid/kube-scheduler:1"
+
+# kubectl cannot do this: it reads a status before it patches one, which the agent may not.
+_DRY_RUN = """
+import http.client, json, os, ssl, sys
+
+token, writes = json.load(sys.stdin)
+trust = ssl.create_default_context(cafile=os.environ["LAB_STATE"] + "/lab.crt")
+server, answers = http.client.HTTPSConnection("127.0.0.1", context=trust), []
+for method, path, body in writes:
+    form = "application/merge-patch+json" if method == "PATCH" else "application/json"
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": form}
+    server.request(method, f"{path}?dryRun=All", json.dumps(body), headers)
+    answers.append(json.load(server.getresponse()).get("message", "allowed"))
+print(json.dumps(answers))
+"""
 
 
 def run(*command: object, stdin: str = "") -> str:
@@ -65,17 +81,16 @@ class Release:
         """Install or upgrade."""
         how = "--install", "--create-namespace", "-f", self._for_lab, "-f", "-"
         self._helm("upgrade", "closeknit", CHART, *how, stdin=json.dumps(values))
-        self.wait("daemonset/closeknit-agent")
 
     def clean_up(self) -> None:
         self._helm("upgrade", "closeknit", CHART, "--reuse-values", "--set", "cleanup=true")
-        self.wait("daemonset/closeknit-agent")
+        self.wait()
 
     def uninstall(self) -> None:
         self._helm("uninstall", "closeknit", "--ignore-not-found")
         wait_for("the release's pods to go", lambda: not self.pods())
 
-    def wait(self, workload: str) -> None:
+    def wait(self, workload: str = "daemonset/closeknit-agent") -> None:
         self.kubectl("rollout", "status", workload, "--timeout=45s")
 
     def kubectl(self, *args: object, stdin: str = "") -> str:
@@ -84,6 +99,17 @@ class Release:
     def pods(self, component: str = "") -> list[Any]:
         pods = self._lab.get("pods", "-n", NAMESPACE)["items"]
         return [one for one in pods if component in one["metadata"]["name"]]
+
+    def agent_token(self) -> str:
+        """One like that in the agent's pod."""
+        pod = self.pods("agent")[0]["metadata"]["name"]
+        bound = "--bound-object-kind=Pod", f"--bound-object-name={pod}"
+        return self.kubectl("create", "token", "closeknit-agent", *bound).strip()
+
+    def try_writes(self, *writes: tuple[str, str, object]) -> list[str]:
+        """Ask, in a dry run, what the API server would say to the agent's METHOD PATH BODY."""
+        order = json.dumps([self.agent_token(), writes])
+        return json.loads(self._lab.exec(sys.executable, "-IS", "-c", _DRY_RUN, stdin=order))
 
     def logs(self) -> str:
         every = "-l", "app.kubernetes.io/name=closeknit", "--all-containers", "--ignore-errors"
