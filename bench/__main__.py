@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 import closeknit
-from bench import agent, explain, gpu_plugin, joint, nri_policy
+from bench import agent, explain, gpu_plugin, joint, nri_policy, scheduler
 from bench.report import BenchError, Table, hardware
 
 # A benchmark is a module with `run(quick)`, which yields each table as soon as it is measured.
@@ -16,6 +16,7 @@ BENCHMARKS: dict[str, Callable[[bool], Iterator[Table]]] = {
     "nri-policy": nri_policy.run,
     "joint": joint.run,
     "agent": agent.run,
+    "scheduler": scheduler.run,
 }
 
 

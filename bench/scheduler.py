@@ -12,7 +12,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -34,18 +33,28 @@ from bench.scheduler_cluster import (
 from closeknit.admission.verdict import Verdict
 from closeknit.formats.node_report import decode_usage, encode_usage
 from closeknit.model.kubelet import Owner
-from closeknit.model.pod import Pod
+from closeknit.model.pod import Pod, Role
 from closeknit.scheduling.report import NodeUsage
 from closeknit.scheduling.state import state_of
 from closeknit.services.scheduler.fleet import new_fleet
 
 CANDIDATES = 500
 _REPLICAS = 4  # of each shape, after the first
-_RARE = (
+_SERVICES = 28  # which makes some 150,000 pods, the most that Kubernetes supports
+_UNUSUAL = (
     Pod(name="", containers=(container("main", 4000, 4096, {GPU: 1}),), annotations=STRICT),
     Pod(name="", containers=tuple(container(name, 2000, 4096, {GPU: 1}) for name in "ab")),
+    Pod(
+        name="",
+        containers=(
+            container("compile", 2000, 4096, {GPU: 1}, role=Role.INIT),
+            container("main", 2000, 4096, {GPU: 1}),
+        ),
+    ),
     Pod(name="", containers=(container("main", 40_000, 80 << 10, {GPU: 4}),)),
 )
+# Counting cannot tell whether it fits a node with our CPU policy, so the full model has to.
+_RARE = Pod(name="", containers=(container("main", 1500, 4096, {GPU: 1}),), annotations=STRICT)
 
 
 class Row(msgspec.Struct):
@@ -57,7 +66,6 @@ class Row(msgspec.Struct):
 def rows(count: int) -> Iterator[Row]:
     """Each node is the last of its kind after some churn, under a load that drifts."""
     draw = random.Random(1)
-    pods = iter(partial(draw_pod, draw), None)
     nodes = [SimulatedNode.empty(setup) for setup in setups()]
     loads = [draw.uniform(0.3, 0.95) for _ in nodes]
     for number in range(count):
@@ -65,7 +73,7 @@ def rows(count: int) -> Iterator[Row]:
         loads[at] = min(max(loads[at] + draw.uniform(-0.06, 0.06), 0.3), 0.95)
         for uid in draw.sample(list(node.pods), min(2, len(node.pods))):
             node.stop(uid)
-        node.fill(pods, loads[at], patience=3 if node.pods else 10)
+        node.fill(draw, loads[at], _SERVICES, patience=2 if node.pods else 10)
         uids = {uid: f"{number:05x}{uid[5:]}" for uid in node.pods}
         own = [replace(pod, uid=uids[uid]) for uid, pod in node.pods.items()]
         yield Row(node.setup, encode_usage(_with_uids(node.usage, uids)), own)
@@ -169,10 +177,11 @@ class Trial:
 
 def measure(path: Path, stride: int, shapes: int) -> dict[str, list[float]]:
     trial, draw = Trial(path, stride), random.Random(3)
-    for _ in range(shapes):
+    for _ in range(shapes - len(_UNUSUAL)):
         trial.deploy(draw_pod(draw, aligned=True))
-    for shape in _RARE:
-        trial.deploy(shape, "rare ")
+    for shape in _UNUSUAL:
+        trial.deploy(shape)
+    trial.deploy(_RARE, "rare ")
     trial.check()
     return {**trial.samples, "rss": [process.memory(os.getpid())["peak_mib"]]}
 
@@ -211,9 +220,9 @@ def run(quick: bool) -> Iterator[Table]:
             latency("filter, repeated shape, median", "repeated", 50),
             latency("filter, repeated shape, p99", "repeated", 99, 25),
             latency("filter, repeated shape, p99 of CPU time", "repeated cpu", 99),
-            latency("filter, shapes with no shortcut, new, worst", "rare new", 100, 250),
-            latency("filter, shapes with no shortcut, repeated, worst", "rare repeated", 100, 25),
-            latency("filter, shapes with no shortcut, worst CPU time", "rare new cpu", 100),
+            latency("filter, a shape with no shortcut, new, worst", "rare new", 100, 250),
+            latency("filter, a shape with no shortcut, repeated, worst", "rare repeated", 100, 25),
+            latency("filter, a shape with no shortcut, worst CPU time", "rare new cpu", 100),
             latency("prioritize, p99", "scores", 99),
             latency("reserve, p99", "reserve", 99),
             Figure("resident memory, peak", large["rss"][0], "MiB", Target(400), small["rss"][0]),

@@ -1,21 +1,20 @@
 """A simulated cluster: kinds of node, pods, and nodes that report what the models give them."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
-from closeknit import read_machine
 from closeknit.admission.release import without_pods
 from closeknit.admission.verdict import Verdict
 from closeknit.formats.node_report import encode_setup, encode_usage
 from closeknit.gpu.fractions.portions import MEMORY as GPU_MEMORY
 from closeknit.gpu.fractions.portions import MILLICORES, TILES
 from closeknit.gpu.settings import GpuSettings
+from closeknit.host.discovery.machine import discover_machine
+from closeknit.host.root import Root
 from closeknit.host.samples.catalog import Sample
 from closeknit.host.samples.cpus import CpuLayout
 from closeknit.host.samples.gpus import GpuLayout
@@ -44,6 +43,12 @@ _GIB_PER_CPU = 4
 _MOST_PODS = 110
 
 
+class _MemoryRoot(Root):
+    def __init__(self, sample: Sample) -> None:
+        super().__init__("sample:laptop")
+        self._tree = sample.build()
+
+
 @cache
 def machine(numa_per_socket: int, cores_per_node: int, gpu_nodes: tuple[int, ...]) -> Machine:
     """Two sockets, two threads to a core, and GPUs of two tiles and 16 GiB."""
@@ -62,9 +67,7 @@ def machine(numa_per_socket: int, cores_per_node: int, gpu_nodes: tuple[int, ...
         )
         for card, node in enumerate(gpu_nodes)
     )
-    with TemporaryDirectory() as folder:
-        Sample(cpus, tuple(gpus)).build().write_to(Path(folder))
-        found = read_machine(folder)
+    found = discover_machine(_MemoryRoot(Sample(cpus, tuple(gpus))))
     return replace(
         found, gpus=tuple(replace(g, tiles=2, memory_bytes=16 << 30) for g in found.gpus)
     )
@@ -117,29 +120,28 @@ def node_setup(
     )
 
 
-def setups() -> list[NodeSetup]:
-    """Three machines, each run in nine ways."""
+def ways_to_run(one: Machine) -> list[NodeSetup]:
     single, ours = TopologyPolicy.SINGLE_NUMA_NODE, PolicySettings(reserved=2 * MILLI)
+    return [
+        node_setup(one, managed(single)),
+        node_setup(one, managed(single, Scope.POD, memory=True)),
+        node_setup(one, managed(TopologyPolicy.RESTRICTED, full_cores=True)),
+        node_setup(one, managed(TopologyPolicy.BEST_EFFORT)),
+        node_setup(one, managed(single, memory=True), fractions=True),
+        node_setup(one, fractions=True),
+        node_setup(one, policy=ours),
+        node_setup(one, policy=replace(ours, full_cores_only=True)),
+        node_setup(one, policy=ours, fractions=True),
+    ]
+
+
+def setups() -> list[NodeSetup]:
     machines = (
         machine(1, 16, (0, 0, 1, 1)),
         machine(2, 16, (0, 0, 1, 1, 2, 2, 3, 3)),
         machine(4, 12, (0, 0, 2, 2, 4, 4, 6, 6)),
     )
-    return [
-        setup
-        for one in machines
-        for setup in (
-            node_setup(one, managed(single)),
-            node_setup(one, managed(single, Scope.POD, memory=True)),
-            node_setup(one, managed(TopologyPolicy.RESTRICTED, full_cores=True)),
-            node_setup(one, managed(TopologyPolicy.BEST_EFFORT)),
-            node_setup(one, managed(single, memory=True), fractions=True),
-            node_setup(one, fractions=True),
-            node_setup(one, policy=ours),
-            node_setup(one, policy=replace(ours, full_cores_only=True)),
-            node_setup(one, policy=ours, fractions=True),
-        )
-    ]
+    return [setup for one in machines for setup in ways_to_run(one)]
 
 
 def container(
@@ -194,6 +196,10 @@ def renamed(draw: random.Random, pod: Pod) -> Pod:
     return replace(pod, name=f"workload-{uid[:10]}-{uid[-5:]}", uid=uid)
 
 
+def _millicores(pod: Pod) -> int:
+    return pod.total(lambda one: one.requests.get(CPU, 0))
+
+
 @cache
 def _kind(text: str) -> Kind:
     return Kind(FORMATS.decode_setup(text, "setup"), FORMATS, "setup")
@@ -230,16 +236,19 @@ class SimulatedNode:
         claims = tuple(claim for claim in self.state.claims if claim.key.pod_uid != uid)
         self.state = State([without_pods(self.assignments, {uid})], ledger, claims)
 
-    def fill(self, pods: Iterator[Pod], load: float, patience: int) -> None:
-        """Until that share of the CPUs is requested, or `patience` pods have been turned away."""
-        left, misses = load * len(self.kind.kubelet.node.machine.cpus) * MILLI, 0
-        while misses < patience and len(self.pods) < _MOST_PODS:
-            pod = next(pods)
-            asked = pod.total(lambda one: one.requests.get(CPU, 0))
-            if asked <= left and self.start(pod):
-                left -= asked
+    def fill(self, draw: random.Random, load: float, services: int, patience: int) -> None:
+        """With any pods up to a count of `services`, then with large ones up to `load`.
+
+        It gives up when `patience` pods have been turned away.
+        """
+        left = load * len(self.kind.kubelet.node.machine.cpus) * MILLI
+        left -= sum(map(_millicores, self.pods.values()))
+        while patience and len(self.pods) < _MOST_PODS:
+            pod = draw_pod(draw, aligned=len(self.pods) >= services)
+            if _millicores(pod) <= left and self.start(pod):
+                left -= _millicores(pod)
             else:
-                misses += 1
+                patience -= 1
 
     @property
     def assignments(self) -> Assignments:

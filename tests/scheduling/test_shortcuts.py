@@ -21,7 +21,7 @@ from bench.scheduler_cluster import (
 from closeknit.admission.verdict import Verdict
 from closeknit.gpu.fractions.portions import MILLICORES, TILES
 from closeknit.model.idset import CpuSet
-from closeknit.model.kubelet import Scope, TopologyPolicy
+from closeknit.model.kubelet import KubeletSettings, Scope, TopologyPolicy
 from closeknit.model.pod import Pod, Role
 from closeknit.model.policy import PolicySettings
 from closeknit.scheduling.arrival import arrive
@@ -37,13 +37,13 @@ def odd_setup(draw: random.Random) -> NodeSetup:
     kubelet = managed(
         policy, draw.choice(list(Scope)), memory=draw.random() < 0.5, full_cores=draw.random() < 0.2
     )
-    if draw.random() < 0.65:
+    if draw.random() < 0.6:
         setup = node_setup(hardware, kubelet, fractions=fractions)
     else:
         if draw.random() < 0.2:
             hardware = replace(hardware, isolated_cpus=CpuSet.of([4, 5]))
         ours = PolicySettings(reserved=1000, full_cores_only=draw.random() < 0.4)
-        kubelet = replace(kubelet, static_cpus=False, static_memory=False, cpu_options=frozenset())
+        kubelet = KubeletSettings(policy=draw.choice([policy, TopologyPolicy.NONE]))
         setup = node_setup(hardware, kubelet, ours, fractions=fractions)
     assert setup.gpu
     return replace(setup, gpu=replace(setup.gpu, distinct=draw.random() < 0.2))
@@ -51,7 +51,7 @@ def odd_setup(draw: random.Random) -> NodeSetup:
 
 def odd_pod(draw: random.Random) -> Pod:
     if draw.random() < 0.3:
-        return draw_pod(draw)
+        return replace(draw_pod(draw, aligned=True), annotations=draw.choice([{}, STRICT]))
     roles = [draw.choice([Role.INIT, Role.INIT, Role.SIDECAR]) for _ in range(draw.randrange(3))]
     guaranteed, containers = draw.random() < 0.8, []
     for at, role in enumerate(roles + [Role.APP] * draw.choice((1, 1, 2))):
@@ -69,7 +69,12 @@ def odd_pod(draw: random.Random) -> Pod:
         containers.append(
             container(f"c{at}", millicores, mib, devices, role=role, guaranteed=guaranteed)
         )
-    annotations = STRICT if draw.random() < 0.1 else {}
+    if draw.random() < 0.15:
+        containers = [
+            replace(one, limits=containers[0].limits, requests=containers[0].requests)
+            for one in containers
+        ]
+    annotations = STRICT if draw.random() < 0.2 else {}
     return renamed(draw, Pod(name="", containers=tuple(containers), annotations=annotations))
 
 
@@ -81,8 +86,8 @@ def compare(seed: int) -> Counter[Verdict | None]:
         screen, full = Screen(node.kind, pod), arrive(node.kind, node.state, pod).fit
         if quick := screen.fit(digest):
             assert quick.verdict is full.verdict, (seed, pod)
-            # Where both the cards and the CPUs lack room, either may be named.
-            assert quick == full or (node.kind.policy and len(pod.containers) > 1), (seed, pod)
+            # Where several containers lack room, either may be named.
+            assert quick == full or (screen.needs_agent and len(pod.containers) > 1), (seed, pod)
         if not screen.needs_agent:
             assert arrive(node.kind, State(digest.assignments), pod).fit == full, (seed, pod)
         assert 1 <= screen.score(digest) <= 10
@@ -96,3 +101,18 @@ def compare(seed: int) -> Counter[Verdict | None]:
 def test_shortcuts_agree_with_the_models(first: int) -> None:
     answers = sum(map(compare, range(first, first + 10)), Counter[Verdict | None]())
     assert min(answers[Verdict.ADMITTED], answers[Verdict.REFUSED]) > 25
+
+
+@pytest.mark.parametrize("full_cores", [False, True])
+def test_the_shortcut_for_strict_hints_agrees(full_cores: bool) -> None:
+    draw, answers = random.Random(1), Counter[Verdict]()
+    ours = PolicySettings(reserved=1000, full_cores_only=full_cores)
+    node = SimulatedNode.empty(node_setup(machine(2, 6, (0, 1, 1, 3)), policy=ours, fractions=True))
+    for _ in range(120):
+        pod = replace(draw_pod(draw, aligned=True), annotations=STRICT)
+        if quick := Screen(node.kind, pod).fit(digest_of(node.kind, node.state)):
+            assert quick.verdict is arrive(node.kind, node.state, pod).fit.verdict, pod
+            answers[quick.verdict] += 1
+        if not node.start(draw.choice([pod, odd_pod(draw)])) and node.pods and draw.random() < 0.7:
+            node.stop(draw.choice(list(node.pods)))
+    assert min(answers[Verdict.ADMITTED], answers[Verdict.REFUSED]) > 10

@@ -22,6 +22,12 @@ class Card(Struct, frozen=True, gc=False):
     room: Room
 
 
+class NumaSums(Struct, frozen=True, gc=False):
+    free: int
+    in_idle_cores: int
+    bytes_left: int  # before a zone that holds this node is full
+
+
 class PolicySums(Struct, frozen=True, gc=False):
     free: int  # CPUs that are not exclusive
     in_idle_cores: int
@@ -30,6 +36,7 @@ class PolicySums(Struct, frozen=True, gc=False):
     has_isolated: bool
     has_fixed: bool  # someone shares CPUs, and cannot be moved
     bytes_left: Mapping[int, int]  # by page size
+    near: tuple[NumaSums, ...]
 
 
 class Digest(Struct, frozen=True, gc=False):
@@ -65,7 +72,7 @@ def digest_of(kind: Kind, state: State) -> Digest:
         {name: _free_devices(kind, name, held.get(name, frozenset())) for name in kind.places},
         memory,
         _cards(kind, state, held),
-        _sums(state.ledger) if state.ledger else None,
+        _sums(kind, state.ledger) if state.ledger else None,
     )
 
 
@@ -105,16 +112,17 @@ def _cards(
     return cards
 
 
-def _sums(ledger: Ledger) -> PolicySums:
+def _sums(kind: Kind, ledger: Ledger) -> PolicySums:
     policy, memory, free = ledger.policy, ledger.policy.memory, ledger.free.bit_count()
     sharers = [one for one in ledger.placed.values() if one.placement.sharing is Sharing.POOL]
     used = {ORDINARY: ledger.guaranteed_bytes}
     for (_, page_size), size in ledger.zones.items():
         if page_size != ORDINARY:
             used[page_size] = used.get(page_size, 0) + size
+    idle = policy.whole_cores(ledger.free)
     return PolicySums(
         free,
-        policy.whole_cores(ledger.free).bit_count(),
+        idle.bit_count(),
         free * MILLI - ledger.room(policy.root),
         bool(sharers),
         bool(policy.isolated.bits & ~ledger.taken),
@@ -123,4 +131,21 @@ def _sums(ledger: Ledger) -> PolicySums:
             page_size: memory.capacity(memory.everything, page_size) - used.get(page_size, 0)
             for page_size in (ORDINARY, *memory.page_sizes)
         },
+        tuple(
+            NumaSums(
+                (ledger.free & numa.cpus.bits).bit_count(),
+                (idle & numa.cpus.bits).bit_count(),
+                _bytes_left(ledger, 1 << numa.id),
+            )
+            for numa in kind.numa
+        ),
+    )
+
+
+def _bytes_left(ledger: Ledger, node: int) -> int:
+    used = [(zone, size) for (zone, page), size in ledger.zones.items() if page == ORDINARY]
+    return min(
+        ledger.policy.memory.capacity(around, ORDINARY)
+        - sum([size for zone, size in used if not zone & ~around])
+        for around in {node, *(zone for zone, _ in used if zone & node)}
     )

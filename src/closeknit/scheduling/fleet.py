@@ -49,16 +49,12 @@ class Fleet:
             self.drop_report(node)
             problem = f"contradicts itself ({type(error).__name__})"
             raise InputError(where, problem, "Restart the node's agent") from error
-        entry = self._node(node)
-        entry.report = report
-        for uid in entry.pods:
-            entry.note_reported(uid)
-        entry.touch()
+        self._node(node).set_report(report)
 
     def drop_report(self, node: str) -> None:
         if entry := self._nodes.get(node):
-            entry.report = None
-            self._changed(node)
+            entry.set_report(None)
+            self._forget_if_empty(node)
 
     def put_pod(self, node: str, pod: Pod, now: float) -> None:
         """For every live pod that is bound, and again when it changes. Confirms a reservation."""
@@ -70,13 +66,14 @@ class Fleet:
             resident.was_reported = before.was_reported
         if pod.phase == "Running" and resident.running_since == inf:
             resident.running_since = now
-        if resident != before:
-            self._settle(node, pod.uid, resident)
+        if resident != before or pod.uid in entry.reservations:
+            entry.put(pod.uid, resident)
+            self._homes[pod.uid] = node
 
     def drop_pod(self, uid: str) -> None:
         if (node := self._homes.pop(uid, None)) is not None:
-            del self._nodes[node].pods[uid]
-            self._changed(node)
+            self._nodes[node].drop(uid)
+            self._forget_if_empty(node)
 
     def fits(self, pod: Pod, nodes: Sequence[str], now: float) -> dict[str, Fit]:
         shape = self._shape(pod)
@@ -104,15 +101,15 @@ class Fleet:
     def reserve(self, pod: Pod, node: str, now: float) -> dict[str, str]:
         """Count the pod, and return the annotations for its Binding. Raise NoRoomError."""
         if (home := self._homes.get(pod.uid)) is not None:
-            if self._nodes[home].pods[pod.uid].expires == inf:
+            if pod.uid not in self._nodes[home].reservations:
                 raise NoRoomError(f"it is already bound to {home}")
             self.drop_pod(pod.uid)
         fit, annotations = self._decide(pod, node, now)
         if fit.verdict is Verdict.REFUSED:
             raise NoRoomError(fit.reason)
         resident = Resident.of(replace(pod, annotations={**pod.annotations, **annotations}))
-        resident.expires = now + RESERVED_FOR
-        self._settle(node, pod.uid, resident)
+        self._node(node).put(pod.uid, resident, now + RESERVED_FOR)
+        self._homes[pod.uid] = node
         return annotations
 
     def _decide(self, pod: Pod, name: str, now: float) -> tuple[Fit, dict[str, str]]:
@@ -177,14 +174,6 @@ class Fleet:
     def _node(self, name: str) -> Node:
         return self._nodes.get(name) or self._nodes.setdefault(name, Node())
 
-    def _settle(self, name: str, uid: str, resident: Resident) -> None:
-        node = self._node(name)
-        node.pods[uid], self._homes[uid] = resident, name
-        node.note_reported(uid)
-        node.touch()
-
-    def _changed(self, name: str) -> None:
-        node = self._nodes[name]
-        node.touch()
-        if not (node.report or node.pods):
+    def _forget_if_empty(self, name: str) -> None:
+        if not ((node := self._nodes[name]).report or node.pods):
             del self._nodes[name]

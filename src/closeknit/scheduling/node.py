@@ -28,7 +28,6 @@ class Resident(Struct, gc=False):
     is_guaranteed: bool  # as the kubelet's managers see it
     has_whole_cpus: bool
     devices: tuple[str, ...]
-    expires: float = inf  # of a reservation
     running_since: float = inf
     was_reported: bool = False
 
@@ -85,48 +84,77 @@ class Report(Struct, frozen=True):
 
 
 class Node:
-    __slots__ = ("answers", "digest", "pods", "report", "stale_at", "valid_until")
+    __slots__ = (
+        "_awaited", "_shown", "answers", "digest", "pods", "report", "reservations", "stale_at",
+        "valid_until",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.report: Report | None = None
         self.pods: dict[str, Resident] = {}  # in order of arrival
+        self.reservations: dict[str, float] = {}  # when each expires
+        self._awaited: set[str] = set()  # pods that the report lacks
+        self._shown = 0  # how many of the report's pods are alive
         self.digest: Digest | None = None
         self.answers: dict[int, Fit] = {}  # of the full models, by the number of a pod's shape
         self.stale_at = inf
-        self.valid_until = -inf  # the three above are
+        self.valid_until = -inf  # the three above are; then it needs a `refresh`
 
-    def touch(self) -> None:
+    def set_report(self, report: Report | None) -> None:
+        self.report, self._awaited, self._shown, self.valid_until = report, set(), 0, -inf
+        for uid in self.pods:
+            self._look_up(uid)
+
+    def put(self, uid: str, pod: Resident, reserved_until: float | None = None) -> None:
+        self._forget(uid)
+        self.pods[uid] = pod
+        self._look_up(uid)
+        if reserved_until is not None:
+            self.reservations[uid] = reserved_until
+
+    def drop(self, uid: str) -> None:
+        self._forget(uid)
+        del self.pods[uid]
+
+    def _forget(self, uid: str) -> None:
+        self.reservations.pop(uid, None)
+        self._awaited.discard(uid)
+        if uid in self.pods and self.report and uid in self.report.traces:
+            self._shown -= 1
         self.valid_until = -inf
 
-    def note_reported(self, uid: str) -> None:
-        if self.report and uid in self.report.traces:
+    def _look_up(self, uid: str) -> None:
+        if (report := self.report) is None:
+            return
+        if uid in report.traces:
             self.pods[uid].was_reported = True
+            self._shown += 1
+        if report.lacks(uid, self.pods[uid]):
+            self._awaited.add(uid)
 
     def expired(self, now: float) -> list[str]:
         """Reservations that neither the API server nor the node has a pod for."""
         shown = self.report.traces if self.report else {}
-        return [uid for uid, pod in self.pods.items() if pod.expires <= now and uid not in shown]
+        return [uid for uid, end in self.reservations.items() if end <= now and uid not in shown]
 
     def refresh(self, now: float) -> None:
         self.digest, self.answers, self.stale_at = None, {}, inf
-        ends = (pod.expires for pod in self.pods.values() if pod.expires > now)
-        self.valid_until = min(ends, default=inf)
+        self.valid_until = min([inf, *(end for end in self.reservations.values() if end > now)])
         if (report := self.report) is None:
             return
-        awaited = self._awaited(report)
+        if not self._awaited and self._shown == len(report.traces):
+            self.digest = report.digest
+            return
         # One that was there before is between two runs of a container.
-        starts = (pod.running_since for pod in awaited if not pod.was_reported)
-        self.stale_at = min(starts, default=inf) + STALE_AFTER
-        is_current = not awaited and report.traces.keys() <= self.pods.keys()
-        self.digest = report.digest if is_current else digest_of(report.kind, self.state(report))
+        unseen = (pod for uid in self._awaited if not (pod := self.pods[uid]).was_reported)
+        self.stale_at = min((pod.running_since for pod in unseen), default=inf) + STALE_AFTER
+        self.digest = digest_of(report.kind, self.state(report))
 
     def state(self, report: Report) -> State:
         kind = report.kind
-        usage = kind.formats.decode_usage(report.text, "a report")
+        usage = kind.formats.decode_usage(report.text, "A node's report")
         state = state_of(kind, usage, report.traces.keys() - self.pods.keys())
-        for pod in self._awaited(report):
-            state = arrive(kind, state, _POD.decode(pod.text), is_last=False).after
+        for uid, pod in self.pods.items():
+            if uid in self._awaited:
+                state = arrive(kind, state, _POD.decode(pod.text), is_last=False).after
         return state
-
-    def _awaited(self, report: Report) -> list[Resident]:
-        return [pod for uid, pod in self.pods.items() if report.lacks(uid, pod)]

@@ -54,7 +54,8 @@ def by_kubelet(setup: Setup, pod: Pod) -> Fit:
 
 def no_cards(stock: Stock, request: Request) -> Fit:
     count = request.container.limits[request.resource]
-    if not (portion := stock.portions(request.container, request.resource)[0]):
+    offered = len(stock.resources[request.resource].positions)
+    if count > offered or not (portion := stock.portions(request.container, request.resource)[0]):
         return _refusal(f"too few GPUs are free for {count} of {request.resource}")
     lack = "no GPU that it could get has" if count == 1 else f"it cannot get {count} GPUs with"
     return _refusal(f"{lack} {portion} left ({request.resource})")
@@ -66,10 +67,14 @@ def no_cpus(demand: Demand) -> Fit:
     return _refusal(f"the CPU policy has no room for {wording.listing(parts)}")
 
 
+def not_near(demand: Demand) -> Fit:
+    return _refusal(f"{no_cpus(demand).reason} and memory near its devices (strict hints)")
+
+
 def by_policy(error: NotPlacedError, demand: Demand) -> Fit:
     text = str(error)
     if text.startswith("it would fail strict hint"):
-        return _refusal(f"{no_cpus(demand).reason} and memory near its devices (strict hints)")
+        return not_near(demand)
     if text.startswith("it requires"):
         return _refusal(f"{no_cpus(demand).reason} among the isolated ones")
     if text.startswith("it needs"):

@@ -12,9 +12,10 @@ from closeknit.scheduling.kind import Kind
 from closeknit.scheduling.shortcuts.cards import CardShortcut
 from closeknit.scheduling.shortcuts.kubelet import KubeletShortcut
 from closeknit.scheduling.shortcuts.policy import PolicyShortcut
+from closeknit.scheduling.shortcuts.strict import StrictShortcut
 
 BEST_SCORE = 10
-_MOST_CARDS = 64  # in one container, for the shortcut
+_MOST_CARDS = 64  # in one pod, for the shortcut
 
 
 class Screen:
@@ -22,22 +23,30 @@ class Screen:
         self._kind = kind
         self._pod = pod
         self._kubelet = KubeletShortcut(kind, pod)
-        self._policy = None
-        if kind.policy:
-            workloads = kind.formats.workloads_of(kind.policy, pod)
-            self._policy = PolicyShortcut(kind.policy, pod, workloads)
         requests = [
             kind.formats.make_request(pod, container, resource)
             for container in pod.containers
             for resource in gpu_counts(container, kind.stock.resources)
         ]
         self.needs_agent = bool(kind.policy or requests)
+        counts = (one.container.limits[one.resource] for one in requests)
+        self._counts_cards = sum(counts) <= _MOST_CARDS
         self._cards = [
-            CardShortcut(kind.stock, one)
-            for one in requests
-            if one.container.limits[one.resource] <= _MOST_CARDS
+            CardShortcut(kind, [one for one in requests if one.resource == resource])
+            for resource in sorted({one.resource for one in requests if self._counts_cards})
         ]
-        self._counts_cards = len(requests) == len(self._cards) <= 1
+        self._policy: PolicyShortcut | None = None
+        self._strict: StrictShortcut | None = None
+        self._has_strict = False
+        if policy := kind.policy:
+            workloads = kind.formats.workloads_of(policy, pod)
+            names = [one.container.name for one in requests]
+            strict = [name for name in names if workloads[name].wishes.strict_hints]
+            self._policy = PolicyShortcut(policy, pod, workloads, strict)
+            self._has_strict = bool(strict)
+            # A valid order of the author's is followed, even to a card with no CPUs beside it.
+            if strict and self._cards and len(requests) == 1 and not requests[0].orders.source:
+                self._strict = StrictShortcut(kind, policy, workloads, strict[0], self._cards[0])
 
     @cached_property
     def _refusal(self) -> Fit:
@@ -50,19 +59,19 @@ class Screen:
             return self._refusal
         if places is None or not self._counts_cards:
             return None
-        fit = self._policy.decide(digest.policy) if self._policy and digest.policy else FITS
-        if not self._cards or fit is None:
+        for cards in self._cards:
+            fit = cards.decide(digest.cards[cards.resource], None if places is True else places)
+            if fit is not FITS:
+                return fit
+        if not (self._policy and digest.policy):
+            return FITS
+        fit = self._policy.decide(digest.policy)
+        if fit is not FITS or not self._has_strict:
             return fit
-        cards = self._cards[0]
-        if places is True:
-            # A hint of several nodes: the answer stands only if it does not depend on which.
-            own = digest.cards[cards.resource]
-            has_room = cards.decide(own, None)
-            if has_room and not cards.suits_all(own):
-                return None
-        else:
-            has_room = cards.decide(digest.cards[cards.resource], places.get(cards.container))
-        return fit if has_room else None if has_room is None else cards.refusal
+        if (strict := self._strict) is None:
+            return None
+        is_near = strict.decide(digest.policy, digest.cards[strict.cards.resource])
+        return FITS if is_near else None if is_near is None else strict.refusal
 
     def score(self, digest: Digest) -> int:
         """10 if one NUMA node can hold the pod, 5 if it takes two, and so on.

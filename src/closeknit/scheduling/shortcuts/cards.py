@@ -1,41 +1,78 @@
-"""Whether the cards have room, for a pod in which one container asks for them."""
+"""Whether the cards have room for a pod's containers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
 
 from closeknit.gpu.fractions.portions import Portion
 from closeknit.gpu.pools import pool_named
-from closeknit.gpu.stock import Request, Stock
+from closeknit.gpu.stock import Request
+from closeknit.model.pod import Role
 from closeknit.scheduling import reasons
 from closeknit.scheduling.digest import Card
+from closeknit.scheduling.fit import FITS, Fit
+from closeknit.scheduling.kind import Kind
+
+
+class _Turn(Struct, frozen=True):
+    container: str
+    count: int
+    smallest: Portion
+    refusal: Fit
 
 
 class CardShortcut:
-    def __init__(self, stock: Stock, request: Request) -> None:
-        self.container = request.container.name
-        self.resource = request.resource
-        self.count = request.container.limits[request.resource]
-        self.refusal = reasons.no_cards(stock, request)
-        # Only the first portions carry the remainders.
-        portions = stock.portions(request.container, request.resource)
-        self._largest, self._smallest = portions[0], portions[-1]
-        self._most = 1 if pool_named(request.resource, stock.settings).distinct else self.count
+    """For all of a pod's requests of one resource.
 
-    def decide(self, cards: Sequence[Card], place: int | None) -> bool | None:
-        """`place` is the NUMA node to which the kubelet confines the choice."""
-        if self.takes(cards, place, self._largest) >= self.count:
-            return True
-        if self._smallest == self._largest:
-            return False
-        return False if self.takes(cards, place, self._smallest) < self.count else None
+    Each GPU that a container takes leaves room for at most one fewer of the pod's largest portion,
+    whichever card it is; for exactly one fewer if all portions are alike.
+    """
 
-    def suits_all(self, cards: Sequence[Card]) -> bool:
+    def __init__(self, kind: Kind, requests: Sequence[Request]) -> None:
+        stock, self.resource = kind.stock, requests[0].resource
+        if _share_their_cards(kind, requests):
+            requests = requests[:1]
+        self.count = sum(one.container.limits[self.resource] for one in requests)
+        portions = [stock.portions(one.container, self.resource) for one in requests]
+        self._turns = [
+            # Only the first portions carry the remainders.
+            _Turn(one.container.name, len(own), own[-1], reasons.no_cards(stock, one))
+            for one, own in zip(requests, portions, strict=True)
+        ]
+        self._largest = Portion(
+            max(own[0].millicores for own in portions),
+            max(own[0].memory for own in portions),
+            max(own[0].tiles for own in portions),
+        )
+        distinct = pool_named(self.resource, stock.settings).distinct
+        self._most = 1 if distinct else self.count
+        self._is_exact = all(turn.smallest == self._largest for turn in self._turns) and not (
+            distinct and len(requests) > 1
+        )
+        self._is_confined = self.resource in kind.places
+        self._hands_on = any(one.container.role is Role.INIT for one in requests[:-1])
+
+    def decide(self, cards: Sequence[Card], places: Mapping[str, int] | None) -> Fit | None:
+        """`places` are the NUMA nodes to which the kubelet confines containers; None if unknown."""
+        if self._hands_on:
+            return None
+        taken: dict[int | None, int] = {}
+        for turn in self._turns:
+            place = places.get(turn.container) if places and self._is_confined else None
+            taken[place] = needed = taken.get(place, 0) + turn.count
+            if self.takes(cards, place) < needed:
+                is_sure = self._is_exact or self.takes(cards, place, turn.smallest) < turn.count
+                return turn.refusal if is_sure else None
+        return FITS if places is not None or self._suits_all(cards) else None
+
+    def _suits_all(self, cards: Sequence[Card]) -> bool:
         """Whether any of the free IDs would do."""
         return all(self.takes([card], None) >= min(card.free_ids, self.count) for card in cards)
 
     def takes(
         self, cards: Sequence[Card], place: int | None, portion: Portion | None = None
     ) -> int:
-        """How many such portions the cards hold."""
+        """How many such portions the cards hold; by default, of the largest."""
         portion, total = self._largest if portion is None else portion, 0
         for card in cards:
             if card.free_ids and (place is None or card.place == place):
@@ -48,3 +85,11 @@ class CardShortcut:
                     times = min(times, len(room.tiles) // portion.tiles)
                 total += max(times, 0)
         return total
+
+
+def _share_their_cards(kind: Kind, requests: Sequence[Request]) -> bool:
+    """Each container hands its cards on to the next, which wants just the same of them."""
+    portions = [kind.stock.portions(one.container, one.resource) for one in requests]
+    return all(one.container.role is Role.INIT for one in requests[:-1]) and all(
+        own == portions[0] and own[0] == own[-1] for own in portions
+    )

@@ -1,6 +1,6 @@
 """The CPU policy's verdict. Without strict hints it takes whatever the root pool has room for."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
@@ -24,7 +24,10 @@ class _Turn(Struct, frozen=True):
 
 
 class PolicyShortcut:
-    def __init__(self, policy: Policy, pod: Pod, workloads: Mapping[str, Workload]) -> None:
+    def __init__(
+        self, policy: Policy, pod: Pod, workloads: Mapping[str, Workload], strict: Collection[str]
+    ) -> None:
+        """The containers in `strict` need room near their GPUs as well, which is not checked."""
         self._turns: list[_Turn] = []
         self._is_plain = bool(policy.memory.everything)
         threads = {core.bit_count() for core in policy.cores}
@@ -42,9 +45,8 @@ class PolicyShortcut:
             is_init = container.role is Role.INIT
             held |= {} if is_init else needed
             padding = -demand.exclusive % max(threads) if full_cores else 0
-            self._turns.append(
-                _Turn(demand, is_init, padding, tuple(needed.items()), reasons.no_cpus(demand))
-            )
+            refusal = (reasons.not_near if container.name in strict else reasons.no_cpus)(demand)
+            self._turns.append(_Turn(demand, is_init, padding, tuple(needed.items()), refusal))
         exclusive = {name: demand_of(policy, one).exclusive for name, one in workloads.items()}
         self.exclusive = pod.total(lambda container: exclusive[container.name])
 
@@ -86,5 +88,5 @@ def _is_plain(policy: Policy, workload: Workload, demand: Demand) -> bool:
     except NotPlacedError:
         return False
     return demand.sharing in (Sharing.NONE, Sharing.POOL) and not (
-        wishes.errors or wishes.strict_hints or wishes.isolation_required or wishes.pick_by_hints
+        wishes.errors or wishes.isolation_required or wishes.pick_by_hints
     )
