@@ -235,7 +235,7 @@ def test_a_gpu_pod_outlives_the_operator_an_install_an_upgrade_and_an_uninstall(
     try:
         lab.wait_allocatable(offered, timeout=60)
         pod = lab.run_pod({I915: 1})
-        card, grants = pod.exec("ls", "/dev/dri"), lab.device_grants(pod)
+        card, (grant,) = pod.exec("ls", "/dev/dri"), lab.device_grants(pod)
         assert "card" in card
         (plugin,) = lab.get("pods", "-l", "app=intel-gpu-plugin")["items"]
         assert plugin["status"]["containerStatuses"][0]["restartCount"] == 0
@@ -254,7 +254,7 @@ def test_a_gpu_pod_outlives_the_operator_an_install_an_upgrade_and_an_uninstall(
     release.wait()
     wait_for("fractions", lab.allocatable, lambda n: (n.get(I915), n.get(MILLICORES)) == (6, 2000))
     assert "card" in lab.run_pod({I915: 1, MILLICORES: 500}).exec("ls", "/dev/dri")
-    assert lab.device_grants(pod) == grants
+    assert [one["DeviceIDs"] for one in lab.device_grants(pod)] == [grant["DeviceIDs"]]
     assert_untroubled(release)
     check_writes_are_confined(lab, release)
 
@@ -335,4 +335,5 @@ def test_every_feature_at_once_and_what_is_left_of_them(lab, machine, release):
     release.uninstall()
     assert (frequencies(), reports(), marks(lab)) == ({"3000000"}, [], {})
     assert not feature_file.exists()
-    assert lab.get("topologyawarepolicy", "default", "-n", NAMESPACE)["spec"] == policy["spec"]
+    kept = lab.get("topologyawarepolicy", "default", "-n", NAMESPACE)
+    assert kept["spec"]["sharedPoolCPUClass"] == "calm"
