@@ -68,15 +68,19 @@ def rows(count: int) -> Iterator[Row]:
     draw = random.Random(1)
     nodes = [SimulatedNode.empty(setup) for setup in setups()]
     loads = [draw.uniform(0.3, 0.95) for _ in nodes]
+    states: set[tuple[object, ...]] = set()
     for number in range(count):
         node = nodes[at := number % len(nodes)]
         loads[at] = min(max(loads[at] + draw.uniform(-0.06, 0.06), 0.3), 0.95)
-        for uid in draw.sample(list(node.pods), min(2, len(node.pods))):
-            node.stop(uid)
+        if node.pods:
+            node.stop(draw.choice(list(node.pods)))
         node.fill(draw, loads[at], _SERVICES, patience=2 if node.pods else 10)
+        states.add((at, *node.pods))
         uids = {uid: f"{number:05x}{uid[5:]}" for uid in node.pods}
         own = [replace(pod, uid=uids[uid]) for uid, pod in node.pods.items()]
         yield Row(node.setup, encode_usage(_with_uids(node.usage, uids)), own)
+    if len(states) < 0.99 * count:
+        raise BenchError(f"only {len(states)} of {count} nodes have pods unlike another's")
 
 
 def _with_uids(usage: NodeUsage, uids: dict[str, str]) -> NodeUsage:
