@@ -1,5 +1,6 @@
 """A watch on a collection of the whole cluster, which is too large to list in one answer."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
@@ -39,6 +40,7 @@ class Mirror(Watch):
         self._key_of, self._put, self._drop = key_of, put, drop
         self.keys: set[str] = set()
         self.changes = 0
+        self.first_listed = asyncio.Event()
         self.trouble: str | None = f"The API server has not listed the {listing.resource} yet."
 
     def _apply(self, content: Raw, gone: bool) -> None:
@@ -71,6 +73,7 @@ class Mirror(Watch):
         for key in self.keys - present:
             self._forget(key)
         self._version, self.trouble = page.metadata.resource_version, None
+        self.first_listed.set()
 
     async def _page(self, query: Mapping[str, str]) -> _Page:
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from closeknit.gpu.settings import GpuSettings
 from closeknit.model.gpu import Gpu
@@ -12,6 +13,8 @@ from closeknit.model.machine import Machine
 from closeknit.model.policy import PolicySettings
 from closeknit.model.power import PowerHardware
 from closeknit.model.workload import Placed
+
+_MEMORY_STEP = 256 << 20
 
 
 class NodeSetup(Struct, frozen=True, kw_only=True):
@@ -50,3 +53,19 @@ class NodeReport(Struct, frozen=True):
             assignments=self.usage.assignments,
             pod_names=self.usage.pod_names,
         )
+
+
+def with_round_memory(setup: NodeSetup) -> NodeSetup:
+    """Like nodes differ by a few pages, and would not share a setup.
+
+    Only the Static memory manager needs the exact size. Rounding up refuses no pod that fits.
+    """
+    if setup.kubelet.static_memory:
+        return setup
+    nodes = tuple(
+        replace(node, memory_bytes=size + -size % _MEMORY_STEP)
+        if (size := node.memory_bytes)
+        else node
+        for node in setup.machine.numa_nodes
+    )
+    return replace(setup, machine=replace(setup.machine, numa_nodes=nodes))

@@ -18,7 +18,7 @@ from closeknit.model.gpu import Gpu
 from closeknit.model.gpu_claim import Claim, ClaimKey
 from closeknit.model.node_paths import KubeletPaths
 from closeknit.placement.ledger import Ledger
-from closeknit.scheduling.report import NodeReport, NodeSetup, NodeUsage
+from closeknit.scheduling.report import NodeReport, NodeSetup, NodeUsage, with_round_memory
 from closeknit.scheduling.zones import zones_of
 from closeknit.services.cluster_link import ClusterLink
 from closeknit.services.cpu_policy.service import CpuPolicy
@@ -169,6 +169,7 @@ class Reporter:
             gpu=own.stock.settings if own.stock else None,
             gpus=_healthy(own.stock) if own.stock else (),
         )
+        setup = with_round_memory(setup)
         usage = NodeUsage(
             assignments=node.assignments,
             pod_names=node.pod_names,

@@ -1,5 +1,6 @@
 """Wires the scheduler's parts together."""
 
+import gc
 from collections.abc import Iterator
 from functools import partial
 
@@ -31,6 +32,7 @@ def scheduler_services(
     services: dict[str, Service] = {
         "The watch on pods": view.pods.run,
         "The watch on the nodes' reports": view.reports.run,
+        "The freezing of the first view": partial(_freeze_when_listed, view),
         "The extender": partial(serve, host, port, extender.routes()),
     }
     if http:
@@ -39,6 +41,13 @@ def scheduler_services(
             serve_http, http, metrics=scrape, not_ready=view.obstacles
         )
     return services
+
+
+async def _freeze_when_listed(view: ClusterView) -> None:
+    """A full collection of a large cluster's objects would stall a call."""
+    await view.pods.first_listed.wait()
+    await view.reports.first_listed.wait()
+    gc.freeze()
 
 
 class _Metrics(Collector):
