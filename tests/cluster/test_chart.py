@@ -128,6 +128,7 @@ def machine(lab, node):
 
 @pytest.fixture
 def release(lab, machine):
+    lab.kubectl("delete", "crd", "--ignore-not-found", *CRDS)  # Helm refuses what it did not make
     release = Release(lab, machine.root)
     yield release
     print(release.logs(), release.kubectl("get", "events"))
