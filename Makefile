@@ -3,15 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Where Python may not write bytecode, each of the many processes would compile it all again.
+COMPILE := $(BIN)/python -m compileall -q src
 PROTOS := $(shell find src -name '*.proto')
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Isrc
 
 .PHONY: demo test lint format test-cluster bench proto pins manifest
 
 demo: $(VENV)/.run
+	@$(COMPILE)
 	@$(BIN)/closeknit demo
 
 test: $(VENV)/.dev
+	@$(COMPILE)
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/.dev
@@ -31,6 +35,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format --quiet
 
 test-cluster: $(VENV)/.dev
+	@$(COMPILE)
 	$(BIN)/pytest tests/cluster $(ARGS)
 
 bench: $(VENV)/.dev

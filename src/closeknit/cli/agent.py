@@ -10,6 +10,7 @@ import click
 
 from closeknit import __version__
 from closeknit.cli.common import Command, root_option
+from closeknit.cli.daemon_options import http_option, kubeconfig_option, log_format_option
 from closeknit.cli.report_options import report_options, reporter_services
 from closeknit.model import node_paths
 from closeknit.model.errors import InputError
@@ -60,19 +61,9 @@ def _path_option(name: str, usual: str) -> Callable[[Callable[..., None]], Calla
     metavar="NAME",
     help="Without it, no cluster is asked.",
 )
-@click.option(
-    "--kubeconfig", metavar="FILE", help="By default $KUBECONFIG, or the pod's service account."
-)
-@click.option(
-    "--http", metavar="ADDRESS", help="Serve /metrics, /healthz and /readyz, as at :8891."
-)
-@click.option(
-    "--log-format",
-    type=click.Choice(["text", "json"]),
-    default="text",
-    show_default=True,
-    help="Of the log on standard error.",
-)
+@kubeconfig_option
+@http_option
+@log_format_option
 @click.option(
     "-v", "--verbosity", type=int, default=0, metavar="N", help="From 2, log each allocation too."
 )

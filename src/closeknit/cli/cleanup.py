@@ -6,6 +6,7 @@ import click
 
 from closeknit.cli import restore
 from closeknit.cli.common import Command, show
+from closeknit.cli.daemon_options import kubeconfig_option
 from closeknit.model import node_paths, wording
 from closeknit.model.errors import InputError
 
@@ -20,9 +21,7 @@ from closeknit.model.errors import InputError
     metavar="NAME",
     help="This node.",
 )
-@click.option(
-    "--kubeconfig", metavar="FILE", help="By default $KUBECONFIG, or the pod's service account."
-)
+@kubeconfig_option
 @click.option(
     "--state-dir",
     metavar="DIR",

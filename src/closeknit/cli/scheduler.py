@@ -6,6 +6,7 @@ import click
 
 from closeknit import __version__
 from closeknit.cli.common import Command
+from closeknit.cli.daemon_options import http_option, kubeconfig_option, log_format_option
 
 log = logging.getLogger(__name__)
 
@@ -18,19 +19,9 @@ log = logging.getLogger(__name__)
     metavar="ADDRESS",
     help="Where kube-scheduler calls. It must be on loopback.",
 )
-@click.option(
-    "--kubeconfig", metavar="FILE", help="By default $KUBECONFIG, or the pod's service account."
-)
-@click.option(
-    "--http", metavar="ADDRESS", help="Serve /metrics, /healthz and /readyz, as at :8891."
-)
-@click.option(
-    "--log-format",
-    type=click.Choice(["text", "json"]),
-    default="text",
-    show_default=True,
-    help="Of the log on standard error.",
-)
+@kubeconfig_option
+@http_option
+@log_format_option
 def command(listen: str, kubeconfig: str | None, http: str | None, log_format: str) -> None:
     """Keep kube-scheduler from sending a pod to a node that will refuse it."""
     from closeknit.services.daemon import run_daemon
