@@ -7,9 +7,9 @@ from msgspec import Raw, Struct, field
 
 from closeknit.cluster.client import Cluster
 from closeknit.cluster.errors import Access, ClusterError
+from closeknit.formats.resource_topology import API, RESOURCE
 
 _RECORD = re.compile(r"closeknit/[a-z-]+-(labels|resources)")  # as NodePublisher names them
-_TOPOLOGIES = {"resource": "noderesourcetopologies", "api": "topology.node.k8s.io/v1alpha2"}
 
 
 class _Metadata(Struct):
@@ -41,7 +41,7 @@ async def unpublish(cluster: Cluster, node_name: str) -> int:
 async def delete_report(cluster: Cluster, node_name: str) -> bool:
     """Return whether there was one."""
     try:
-        await cluster.call(Access("delete", name=node_name, **_TOPOLOGIES), Raw)
+        await cluster.call(Access("delete", RESOURCE, node_name, api=API), Raw)
     except ClusterError as error:
         if error.status != HTTPStatus.NOT_FOUND:
             raise

@@ -13,6 +13,7 @@ from closeknit.kubelet.device_plugin import api
 from closeknit.kubelet.proto import device_plugin_pb2 as pb
 from closeknit.model.devices import Grant
 from closeknit.model.errors import CloseknitError
+from closeknit.standins.news import News
 
 _CALL_SECONDS = 10.0
 
@@ -57,7 +58,7 @@ class Kubelet:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._cleanup = ExitStack()
-        self._news = asyncio.Event()
+        self._news = News()
         self.plugins: dict[str, Plugin] = {}
 
     async def __aenter__(self) -> Self:
@@ -77,13 +78,8 @@ class Kubelet:
         return {name: count for name, count in counts.items() if count}
 
     async def until(self, condition: Callable[[], object], seconds: float = 20) -> None:
-        try:
-            async with asyncio.timeout(seconds):
-                while not condition():
-                    self._news.clear()
-                    await self._news.wait()
-        except TimeoutError:
-            raise CloseknitError(f"The kubelet waited in vain; it has {self.capacity()}.") from None
+        if not await self._news.until(condition, seconds):
+            raise CloseknitError(f"The kubelet waited in vain; it has {self.capacity()}.")
 
     async def _register(self, request: pb.RegisterRequest) -> pb.Empty:
         channel = self._cleanup.enter_context(rpc.dial(self._folder / request.endpoint))

@@ -18,6 +18,7 @@ from closeknit.nri.proto import nri_pb2 as pb
 from closeknit.nri.ttrpc import StatusError
 from closeknit.sockets import socket_address
 from closeknit.standins import runtime_messages as messages
+from closeknit.standins.news import News
 
 _CALL_SECONDS = 10.0
 
@@ -39,7 +40,7 @@ class Runtime:
         self._link: Link | None = None
         self._events = 0
         self._lock = asyncio.Lock()  # one operation at a time
-        self._news = asyncio.Event()
+        self._news = News()
         self.plugin = ""  # INDEX-NAME
         self.pods: dict[str, RuntimePod] = {}
         self.containers: dict[str, RuntimeContainer] = {}  # with their current settings
@@ -72,13 +73,8 @@ class Runtime:
         return self._link is not None
 
     async def until(self, condition: Callable[[], object], seconds: float = 20) -> None:
-        try:
-            async with asyncio.timeout(seconds):
-                while not condition():
-                    self._news.clear()
-                    await self._news.wait()
-        except TimeoutError:
-            raise CloseknitError("The runtime waited in vain.") from None
+        if not await self._news.until(condition, seconds):
+            raise CloseknitError("The runtime waited in vain.")
 
     async def until_synchronized(self) -> None:
         await self.until(lambda: self.synchronized)

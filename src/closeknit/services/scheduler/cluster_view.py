@@ -13,12 +13,13 @@ from closeknit.cluster.errors import Access
 from closeknit.cluster.mirror import Mirror
 from closeknit.cluster.pod_objects import decode_pod
 from closeknit.formats.node_report import SETUP, USAGE
+from closeknit.formats.resource_topology import API, RESOURCE
 from closeknit.model.errors import InputError
 from closeknit.scheduling.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
-_REPORTS = Access("list", "noderesourcetopologies", api="topology.node.k8s.io/v1alpha2")
+_REPORTS = Access("list", RESOURCE, api=API)
 
 
 class _Metadata(Struct):
