@@ -31,7 +31,7 @@ from bench.scheduler_cluster import (
     setups,
 )
 from closeknit.admission.verdict import Verdict
-from closeknit.formats.node_report import decode_usage, encode_usage
+from closeknit.formats.reports.node_report import decode_usage, encode_usage
 from closeknit.model.kubelet import Owner
 from closeknit.model.pod import Pod, Role
 from closeknit.scheduling.report import NodeUsage

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from closeknit.admission.release import without_pods
 from closeknit.admission.verdict import Verdict
-from closeknit.formats.node_report import encode_setup, encode_usage
+from closeknit.formats.reports.node_report import encode_setup, encode_usage
 from closeknit.gpu.fractions.portions import MEMORY as GPU_MEMORY
 from closeknit.gpu.fractions.portions import MILLICORES, TILES
 from closeknit.gpu.settings import GpuSettings

@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 
 from closeknit.admission.predict import predict
-from closeknit.formats.pods import decode_pods
+from closeknit.formats.pods.manifests import decode_pods
 from closeknit.host.root import open_root
 from closeknit.queries.kubelet_node import read_kubelet_node
 from closeknit.render.explain_json import pod_document

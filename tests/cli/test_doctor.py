@@ -14,8 +14,8 @@ import pytest
 from msgspec.structs import replace
 
 from closeknit.diagnosis.diagnose import CHECKS
-from closeknit.formats import journal, speed_select, surroundings_file
-from closeknit.formats.agent_config import decode_agent_config
+from closeknit.formats.config.agent_config import decode_agent_config
+from closeknit.formats.stored import journal, speed_select, surroundings_file
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.discovery.sysfs import CPU_DIR, PCI_DIR
 from closeknit.host.power.writer import PowerWriter

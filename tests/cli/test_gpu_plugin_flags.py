@@ -1,8 +1,8 @@
 import click
 import pytest
 
-from closeknit.cli import go_flags
 from closeknit.cli.gpu_plugin import FLAGS
+from closeknit.cli.options import go_flags
 from tests.support.cli import closeknit
 
 

@@ -5,7 +5,7 @@ import tarfile
 import pytest
 
 from closeknit import CloseknitError, read_machine
-from closeknit.formats.snapshot_manifest import FORMAT, PATH
+from closeknit.formats.stored.snapshot_manifest import FORMAT, PATH
 from closeknit.host.discovery.sysfs import CPU_DIR, DRM_DIR, NODE_DIR, NVIDIA_DIR
 from closeknit.host.files.archive import unpack
 from closeknit.host.files.tree import Tree

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from closeknit.cluster import retry
-from closeknit.services.logs import OncePerTopic
+from closeknit.services.monitoring.logs import OncePerTopic
 from tests.support.api_server import ApiServer
 
 

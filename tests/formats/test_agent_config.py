@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from closeknit.formats import gpu_config
-from closeknit.formats.agent_config import AgentConfig, decode_agent_config
-from closeknit.formats.policy_config import decode_policy
+from closeknit.formats.config import gpu_config
+from closeknit.formats.config.agent_config import AgentConfig, decode_agent_config
+from closeknit.formats.config.policy_config import decode_policy
 from closeknit.gpu.settings import (
     ByPath,
     GpuPool,

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from closeknit.formats import annotations
-from closeknit.formats.annotations import DOMAIN, read_stated_resources, read_wishes
+from closeknit.formats.annotations import wishes as annotations
+from closeknit.formats.annotations.wishes import DOMAIN, read_stated_resources, read_wishes
 from closeknit.model.machine import MemoryKind
 from closeknit.model.policy import Level, Priority
 from closeknit.model.wishes import AffinityRule, Expression, HintKind, Operator, PathRule, Wishes

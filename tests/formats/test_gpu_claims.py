@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from closeknit.formats import gpu_claims
-from closeknit.formats.versioned import NewerFormatError
+from closeknit.formats.stored import gpu_claims
+from closeknit.formats.stored.versioned import NewerFormatError
 from closeknit.model.errors import InputError
 from closeknit.model.gpu_claim import Claim, ClaimKey, Share
 from closeknit.model.pod import Role

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import fields, replace
 
-from closeknit.formats import journal
-from closeknit.formats.versioned import NewerFormatError
+from closeknit.formats.stored import journal
+from closeknit.formats.stored.versioned import NewerFormatError
 from closeknit.model.wishes import Wishes
 from closeknit.model.workload import Placed
 from tests.support.records import by_id, placed

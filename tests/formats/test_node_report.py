@@ -8,8 +8,13 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from closeknit.formats import node_report
-from closeknit.formats.node_report import decode_setup, decode_usage, encode_setup, encode_usage
+from closeknit.formats.reports import node_report
+from closeknit.formats.reports.node_report import (
+    decode_setup,
+    decode_usage,
+    encode_setup,
+    encode_usage,
+)
 from closeknit.gpu.settings import GpuPool, GpuSettings, PoolMatch
 from closeknit.host.power.discovery import read_power
 from closeknit.host.root import open_root

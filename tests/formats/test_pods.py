@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from closeknit.formats.pods import decode_pods
+from closeknit.formats.pods.manifests import decode_pods
 from closeknit.model.errors import InputError
 from closeknit.model.pod import Container, Qos, Role
 

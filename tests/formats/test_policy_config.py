@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from closeknit.formats import cpu_classes, policy_config
-from closeknit.formats.policy_config import decode_policy
+from closeknit.formats.config import cpu_classes, policy_config
+from closeknit.formats.config.policy_config import decode_policy
 from closeknit.model.cpu_class import CpuClass, PctPriority, Symbol
 from closeknit.model.errors import InputError
 from closeknit.model.idset import IdSet

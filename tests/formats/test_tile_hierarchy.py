@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from closeknit.formats.pods import decode_pods
-from closeknit.formats.tile_hierarchy import VARIABLE
+from closeknit.formats.pods.manifests import decode_pods
+from closeknit.formats.pods.tile_hierarchy import VARIABLE
 from closeknit.model.pod import ForeignValue
 
 

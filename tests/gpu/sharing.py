@@ -1,6 +1,6 @@
 """Cards, pods, and a kubelet's part in admitting them, as plain values."""
 
-from closeknit.formats.gpu_orders import make_request
+from closeknit.formats.annotations.gpu_orders import make_request
 from closeknit.gpu.fractions.booking import book, environment
 from closeknit.gpu.fractions.choosing import choose, follow_orders
 from closeknit.gpu.resources import build_resources

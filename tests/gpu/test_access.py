@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from closeknit.formats import cdi
+from closeknit.formats.system import cdi
 from closeknit.gpu.settings import ByPath, GpuSettings
-from closeknit.host.link_folders import link_folder
+from closeknit.host.handouts.link_folders import link_folder
 from closeknit.host.root import open_root
 from closeknit.services.gpu.scanner import Scanner
 from tests.gpu.sharing import I915, card, stock_of

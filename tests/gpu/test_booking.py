@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from closeknit.formats.gpu_orders import make_request
+from closeknit.formats.annotations.gpu_orders import make_request
 from closeknit.gpu.fractions.booking import book
 from closeknit.gpu.fractions.choosing import choose
 from closeknit.gpu.settings import Policy

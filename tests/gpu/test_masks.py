@@ -1,6 +1,6 @@
 import pytest
 
-from closeknit.formats.gpu_orders import make_request
+from closeknit.formats.annotations.gpu_orders import make_request
 from closeknit.gpu.fractions.booking import book, environment
 from closeknit.model.gpu import GpuKind
 from closeknit.model.pod import Role

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from closeknit.formats.agent_config import decode_agent_config
+from closeknit.formats.config.agent_config import decode_agent_config
 from closeknit.gpu.allocation import prefer
 from closeknit.gpu.fractions.booking import check_distinct
 from closeknit.gpu.resources import build_resources

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from closeknit.formats.gpu_orders import make_request
+from closeknit.formats.annotations.gpu_orders import make_request
 from closeknit.gpu.fractions.reconcile import reconcile
 from closeknit.model.gpu_claim import ClaimKey
 from tests.gpu.sharing import I915, Node, card, container, pod, tiles_of

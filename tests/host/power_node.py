@@ -4,7 +4,7 @@ import errno
 import os
 from pathlib import Path
 
-from closeknit.formats.power_originals import NAME
+from closeknit.formats.stored.power_originals import NAME
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.discovery.sysfs import CPU_DIR
 from closeknit.host.power.attributes import Attributes

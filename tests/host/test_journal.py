@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from closeknit.formats import journal as form
-from closeknit.host import journal as module
-from closeknit.host.journal import Journal
+from closeknit.formats.stored import journal as form
+from closeknit.host.state import journal as module
+from closeknit.host.state.journal import Journal
 from tests.support.records import by_id, placed
 from tests.support.waiting import eventually
 

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from closeknit.host import resource_files
-from closeknit.host.resource_files import NAME, ResourceFiles
+from closeknit.host.handouts import resource_files
+from closeknit.host.handouts.resource_files import NAME, ResourceFiles
 from closeknit.model.idset import EMPTY, IdSet
 from tests.support.waiting import eventually
 

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from closeknit.formats import speed_select
+from closeknit.formats.stored import speed_select
 from closeknit.host.power import tpmi
 from closeknit.host.samples.catalog import SAMPLES, Sample
 from closeknit.host.samples.cpus import CpuLayout

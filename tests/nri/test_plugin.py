@@ -10,7 +10,7 @@ from closeknit.model.idset import IdSet
 from closeknit.model.runtime import Adjustment, BindMount, Cgroup, DeviceNode, Pinning
 from closeknit.model.workload import NotPlacedError
 from closeknit.nri import plugin as plugin_module
-from closeknit.services.logs import OncePerTopic
+from closeknit.services.monitoring.logs import OncePerTopic
 from closeknit.standins.runtime import RefusedError, Runtime
 from tests.nri.recorder import POD, Recorder, container, eventually, ids, running
 

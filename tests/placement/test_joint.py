@@ -5,7 +5,7 @@ import pytest
 
 from bench.joint import Node, Tally
 from bench.joint_churn import SHAPES, Shape, arrivals
-from closeknit.formats.agent_config import decode_agent_config
+from closeknit.formats.config.agent_config import decode_agent_config
 from closeknit.gpu import allocation
 from closeknit.gpu.labels import LabelSettings
 from closeknit.gpu.settings import GpuSettings, Policy

@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from closeknit.formats.pods import decode_pods
+from closeknit.formats.pods.manifests import decode_pods
 from closeknit.host.root import open_root
 from closeknit.host.samples.catalog import SAMPLES, Sample
 from closeknit.host.samples.cpus import CpuLayout

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from closeknit.model.idset import CpuSet
 from closeknit.model.occupancy import Occupancy, Occupant
 from closeknit.queries.machine import read_machine
-from closeknit.render.svg import machine_svg
+from closeknit.render.svg.picture import machine_svg
 from tests.support.cli import closeknit
 from tests.support.shared import SHARED, needs_shared
 

@@ -20,8 +20,8 @@ from bench.scheduler_cluster import (
     ways_to_run,
 )
 from closeknit.admission.verdict import Verdict
-from closeknit.formats.gpu_orders import read_orders
-from closeknit.formats.node_report import encode_usage
+from closeknit.formats.annotations.gpu_orders import read_orders
+from closeknit.formats.reports.node_report import encode_usage
 from closeknit.gpu.fractions.portions import MILLICORES, TILES
 from closeknit.model.errors import InputError
 from closeknit.model.gpu_claim import Order

@@ -10,7 +10,7 @@ import pytest
 
 from closeknit import plan
 from closeknit.formats.fields import Field
-from closeknit.formats.pods import read_pod
+from closeknit.formats.pods.manifests import read_pod
 from closeknit.host.status_socket import ask_status, serve_status
 from closeknit.model.devices import Choice
 from closeknit.model.errors import InputError

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from closeknit.formats.policy_config import decode_policy
+from closeknit.formats.config.policy_config import decode_policy
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.root import open_root
 from closeknit.model.errors import InputError

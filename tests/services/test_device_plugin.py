@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 import pytest
 from grpclib.exceptions import GRPCError
 
-from closeknit.host import watch
+from closeknit.host.events import watch
 from closeknit.model.devices import Device, Resource
 from closeknit.services.daemon import supervise
 from closeknit.services.device_plugin import DeviceKind, serve_devices
-from closeknit.services.logs import OncePerTopic
+from closeknit.services.monitoring.logs import OncePerTopic
 from closeknit.standins.kubelet import Kubelet
 
 DONGLE = "example.com/dongle"

@@ -11,13 +11,13 @@ import pytest
 
 from closeknit.gpu import health
 from closeknit.gpu.settings import HealthSettings
-from closeknit.host import gpu_health as reading
-from closeknit.host import uevents
+from closeknit.host.discovery import gpu_health as reading
 from closeknit.host.discovery.gpus import find_places, read_gpus
+from closeknit.host.events import uevents
 from closeknit.host.root import Root
 from closeknit.host.snapshot import copy_hardware
-from closeknit.services import gpu_health
-from closeknit.services.logs import OncePerTopic
+from closeknit.services.gpu import health as gpu_health
+from closeknit.services.monitoring.logs import OncePerTopic
 from closeknit.sidecars import level_zero, xpumd
 from tests.support.gpus import layout, plug, unplug
 from tests.support.shared import SHARED

@@ -13,7 +13,8 @@ from contextlib import ExitStack, asynccontextmanager
 import pytest
 
 from closeknit.model.errors import InputError
-from closeknit.services import daemon, http
+from closeknit.services import daemon
+from closeknit.services.monitoring import http
 from tests.support.http import Endpoint
 from tests.support.waiting import eventually
 

@@ -10,9 +10,9 @@ import pytest
 from closeknit import rpc
 from closeknit.cluster import topology_publisher
 from closeknit.cluster.client import Cluster
-from closeknit.formats import kubelet_config
-from closeknit.formats.node_report import SETUP, USAGE, decode_setup, decode_usage
-from closeknit.formats.resource_topology import OURS, Topology
+from closeknit.formats.kubelet import kubelet_config
+from closeknit.formats.reports.node_report import SETUP, USAGE, decode_setup, decode_usage
+from closeknit.formats.reports.resource_topology import OURS, Topology
 from closeknit.kubelet import pod_resources
 from closeknit.kubelet.proto import pod_resources_pb2 as pb
 from closeknit.model import node_paths

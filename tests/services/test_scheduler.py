@@ -10,7 +10,7 @@ import pytest
 
 from closeknit.cluster import mirror
 from closeknit.cluster.client import Cluster
-from closeknit.formats import node_report
+from closeknit.formats.reports import node_report
 from closeknit.host.root import open_root
 from closeknit.queries.kubelet_node import read_kubelet_node
 from closeknit.scheduling.report import NodeSetup, NodeUsage

@@ -9,7 +9,7 @@ from grpclib.exceptions import GRPCError
 
 from closeknit.gpu.settings import GpuSettings, Policy
 from closeknit.model.devices import Grant
-from closeknit.services.wsl import serve_wsl
+from closeknit.services.gpu.wsl import serve_wsl
 from closeknit.sidecars import level_zero
 from closeknit.standins.kubelet import Kubelet
 from tests.support.sidecars import FAILURE, LevelZero

@@ -1,6 +1,6 @@
 """Policies and workloads for the placement engine, with no files behind them."""
 
-from closeknit.formats.annotations import read_wishes
+from closeknit.formats.annotations.wishes import read_wishes
 from closeknit.model.idset import CpuSet
 from closeknit.model.pod import Qos
 from closeknit.model.policy import PolicySettings

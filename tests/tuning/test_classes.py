@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from closeknit.formats.policy_config import decode_policy
+from closeknit.formats.config.policy_config import decode_policy
 from closeknit.model.errors import InputError
 from closeknit.model.idset import CpuSet
 from closeknit.model.power import (

@@ -10,13 +10,13 @@ import click
 
 from closeknit import __version__
 from closeknit.cli.common import Command, root_option
-from closeknit.cli.daemon_options import http_option, kubeconfig_option, log_format_option
-from closeknit.cli.report_options import report_options, reporter_services
+from closeknit.cli.options.daemon import http_option, kubeconfig_option, log_format_option
+from closeknit.cli.options.report import report_options, reporter_services
 from closeknit.model import node_paths
 from closeknit.model.errors import InputError
 
 if TYPE_CHECKING:
-    from closeknit.formats.agent_config import AgentConfig
+    from closeknit.formats.config.agent_config import AgentConfig
     from closeknit.host.root import Root
     from closeknit.services.agent.agent import Agent, AgentOptions
     from closeknit.services.cluster_link import ClusterLink
@@ -92,7 +92,7 @@ def command(config: str | None, root: str, **options: Any) -> None:
     from closeknit.services.agent.agent import Agent
     from closeknit.services.config_file import ConfigFile
     from closeknit.services.daemon import run_daemon
-    from closeknit.services.logs import start_logging
+    from closeknit.services.monitoring.logs import start_logging
 
     start_logging(options["verbosity"], as_json=options["log_format"] == "json")
     file, where = ConfigFile(config) if config else None, config or "The default configuration"
@@ -128,7 +128,7 @@ def _from_cluster(
 
 
 def _decode(content: bytes, where: str) -> "AgentConfig":
-    from closeknit.formats.agent_config import decode_agent_config
+    from closeknit.formats.config.agent_config import decode_agent_config
 
     config, warnings = decode_agent_config(content, where)
     for warning in warnings:
@@ -137,7 +137,7 @@ def _decode(content: bytes, where: str) -> "AgentConfig":
 
 
 def _options(root: "Root", given: dict[str, Any]) -> "AgentOptions":
-    from closeknit.cli.label_variables import label_settings
+    from closeknit.cli.options.label_variables import label_settings
     from closeknit.services.agent.agent import AgentOptions
     from closeknit.services.cpu_policy.service import PolicyOptions
     from closeknit.services.gpu.paths import plugin_paths

@@ -6,7 +6,7 @@ import click
 
 from closeknit.cli import restore
 from closeknit.cli.common import Command, show
-from closeknit.cli.daemon_options import kubeconfig_option
+from closeknit.cli.options.daemon import kubeconfig_option
 from closeknit.model import node_paths, wording
 from closeknit.model.errors import InputError
 

@@ -3,7 +3,7 @@
 import click
 
 from closeknit.cli.common import Command, Exit, noting, output_option, root_option, show
-from closeknit.cli.kubelet_options import kubelet_options
+from closeknit.cli.options.kubelet import kubelet_options
 from closeknit.model import node_paths
 from closeknit.model.node_paths import KubeletPaths
 

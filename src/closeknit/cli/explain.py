@@ -15,7 +15,7 @@ from closeknit.cli.common import (
     root_option,
     show,
 )
-from closeknit.cli.kubelet_options import kubelet_options
+from closeknit.cli.options.kubelet import kubelet_options
 from closeknit.model.errors import InputError
 from closeknit.model.idset import CpuSet
 from closeknit.model.kubelet import CpuOption, Scope, TopologyPolicy

@@ -9,8 +9,8 @@ import click
 from msgspec.structs import replace
 
 from closeknit import __version__
-from closeknit.cli.go_flags import KLOG_FLAGS, Flag, GoCommand, start_klog
-from closeknit.cli.gpu_flags import SETTING_FLAGS, Flags, given, settings_from
+from closeknit.cli.options.go_flags import KLOG_FLAGS, Flag, GoCommand, start_klog
+from closeknit.cli.options.gpu_flags import SETTING_FLAGS, Flags, given, settings_from
 from closeknit.gpu.settings import GpuSettings
 from closeknit.host.root import Root, open_root
 from closeknit.model import node_paths
@@ -56,7 +56,7 @@ def command(flags: Flags, rest: list[str]) -> None:
     )
     log.info("closeknit %s GPU plugin, allocation policy %s", __version__, settings.policy)
     if flags["wsl"]:
-        from closeknit.services.wsl import serve_wsl
+        from closeknit.services.gpu.wsl import serve_wsl
 
         socket = Path(flags["levelzero-socket"])
         run_daemon({"The WSL plugin": partial(serve_wsl, settings, socket, paths.kubelet)})
@@ -69,9 +69,9 @@ def command(flags: Flags, rest: list[str]) -> None:
 def _with_fractions(
     flags: Flags, root: Root, settings: GpuSettings, paths: PluginPaths
 ) -> dict[str, Service]:
-    from closeknit.cli.label_variables import label_settings
+    from closeknit.cli.options.label_variables import label_settings
     from closeknit.services.cluster_link import ClusterLink
-    from closeknit.services.labeler import publish_labels
+    from closeknit.services.gpu.labeler import publish_labels
 
     if not (node := flags["node-name"] or os.environ.get("NODE_NAME")):
         raise InputError(
@@ -84,7 +84,7 @@ def _with_fractions(
 
 
 def _configured(flags: Flags) -> GpuSettings:
-    from closeknit.formats.agent_config import decode_agent_config
+    from closeknit.formats.config.agent_config import decode_agent_config
     from closeknit.host.user_files import read_user_file
 
     if names := given(flags):

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from closeknit.cli.common import Command, note, output_option, root_option
-from closeknit.cli.label_variables import label_settings
-from closeknit.formats import feature_file as feature_file_format
+from closeknit.cli.options.label_variables import label_settings
+from closeknit.formats.system import feature_file as feature_file_format
 from closeknit.host.root import Root, open_root
 from closeknit.model import node_paths
 from closeknit.queries.labels import read_labels
@@ -37,8 +37,8 @@ def command(root: str, output: str, feature_file: Path | None) -> None:
         print_labels(open_root(root), output)
         return
     from closeknit.services.daemon import run_daemon
-    from closeknit.services.labeler import keep_feature_file
-    from closeknit.services.logs import start_logging
+    from closeknit.services.gpu.labeler import keep_feature_file
+    from closeknit.services.monitoring.logs import start_logging
 
     labeler = partial(keep_feature_file, open_root(root), label_settings(), feature_file)
     start_logging()

@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from closeknit import __version__
-from closeknit.cli.go_flags import KLOG_FLAGS, Flag, GoCommand, start_klog
-from closeknit.formats.policy_config import decode_policy
+from closeknit.cli.options.go_flags import KLOG_FLAGS, Flag, GoCommand, start_klog
+from closeknit.formats.config.policy_config import decode_policy
 from closeknit.host.atomic import replace_file
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.root import Root, open_root
@@ -24,7 +24,7 @@ from closeknit.services.config_file import ConfigFile
 from closeknit.services.cpu_policy.service import CpuPolicy, PolicyOptions
 from closeknit.services.cpu_policy.setup import policy_on
 from closeknit.services.daemon import Service, run_daemon
-from closeknit.services.monitoring import Monitor, Parts
+from closeknit.services.monitoring.endpoint import Monitor, Parts
 
 log = logging.getLogger(__name__)
 

@@ -39,7 +39,7 @@ def command(
     POD is a file or folder of manifests, or - for standard input. With none, the configuration is
     checked against the machine. Exit status: 0 all placed, 1 one is not, 2 bad input.
     """
-    from closeknit.cli.label_variables import label_settings
+    from closeknit.cli.options.label_variables import label_settings
     from closeknit.host.root import open_root
     from closeknit.host.user_files import read_user_file
     from closeknit.queries.plan import make_plan
@@ -63,7 +63,7 @@ def command(
         click.echo(to_json(plan_document(plan)))
     elif output == "svg":
         from closeknit.placement.report import occupancy_of
-        from closeknit.render.svg import machine_svg
+        from closeknit.render.svg.picture import machine_svg
 
         click.echo(machine_svg(plan.ledger.policy.machine, occupancy_of(plan.ledger)))
     else:

@@ -6,7 +6,7 @@ import click
 
 from closeknit import __version__
 from closeknit.cli.common import Command
-from closeknit.cli.daemon_options import http_option, kubeconfig_option, log_format_option
+from closeknit.cli.options.daemon import http_option, kubeconfig_option, log_format_option
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 def command(listen: str, kubeconfig: str | None, http: str | None, log_format: str) -> None:
     """Keep kube-scheduler from sending a pod to a node that will refuse it."""
     from closeknit.services.daemon import run_daemon
-    from closeknit.services.logs import start_logging
+    from closeknit.services.monitoring.logs import start_logging
     from closeknit.services.scheduler.service import scheduler_services
 
     start_logging(as_json=log_format == "json")

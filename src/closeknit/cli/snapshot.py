@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from closeknit.cli.common import Command, note, root_option
-from closeknit.cli.kubelet_options import kubelet_options
+from closeknit.cli.options.kubelet import kubelet_options
 from closeknit.model import wording
 from closeknit.model.node_paths import KubeletPaths
 

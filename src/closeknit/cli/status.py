@@ -23,7 +23,7 @@ def command(root: str, output: str, socket: str | None) -> None:
 
     Exit status: 0 fine, 1 a part of the agent is in trouble, 2 no answer.
     """
-    from closeknit.formats import agent_status
+    from closeknit.formats.reports import agent_status
     from closeknit.host.discovery.machine import discover_machine
     from closeknit.host.root import open_root
     from closeknit.host.status_socket import ask_status
@@ -38,7 +38,7 @@ def command(root: str, output: str, socket: str | None) -> None:
 
         click.echo(to_json(status_document(status)))
     elif output == "svg":
-        from closeknit.render.svg import machine_svg
+        from closeknit.render.svg.picture import machine_svg
 
         click.echo(machine_svg(discover_machine(node), status.occupancy))
     else:

@@ -19,7 +19,7 @@ def command(root: str, output: str) -> None:
 
         click.echo(to_json(machine_document(machine)))
     elif output == "svg":
-        from closeknit.render.svg import machine_svg
+        from closeknit.render.svg.picture import machine_svg
 
         click.echo(machine_svg(machine))
     else:

@@ -7,7 +7,7 @@ from msgspec import Raw, Struct, field
 
 from closeknit.cluster.client import Cluster
 from closeknit.cluster.errors import Access, ClusterError
-from closeknit.formats.resource_topology import API, RESOURCE
+from closeknit.formats.reports.resource_topology import API, RESOURCE
 
 _RECORD = re.compile(r"closeknit/[a-z-]+-(labels|resources)")  # as NodePublisher names them
 

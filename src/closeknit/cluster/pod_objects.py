@@ -7,7 +7,7 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from closeknit.formats.fields import Field
-from closeknit.formats.pods import read_pod
+from closeknit.formats.pods.manifests import read_pod
 from closeknit.model.errors import InputError
 from closeknit.model.pod import Pod
 

@@ -15,7 +15,14 @@ from msgspec import Struct, field
 from closeknit.cluster.client import Cluster
 from closeknit.cluster.errors import Access, ClusterError
 from closeknit.cluster.retry import Retry, spread
-from closeknit.formats.resource_topology import API, KIND, OURS, RESOURCE, WITHDRAWN, Topology
+from closeknit.formats.reports.resource_topology import (
+    API,
+    KIND,
+    OURS,
+    RESOURCE,
+    WITHDRAWN,
+    Topology,
+)
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from msgspec import Raw, Struct, field
 
 from closeknit.cluster.client import Cluster
 from closeknit.cluster.errors import Access, ClusterError
-from closeknit.formats.resource_topology import API, RESOURCE
+from closeknit.formats.reports.resource_topology import API, RESOURCE
 from closeknit.model.errors import InputError
 
 _PAGE = "250"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from closeknit.formats import snapshot_manifest
+from closeknit.formats.stored import snapshot_manifest
 from closeknit.host.files.folder import Folder
 from closeknit.host.files.tree import Tree
 from closeknit.model.errors import InputError

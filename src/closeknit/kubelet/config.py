@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from closeknit.formats import kubelet_config
 from closeknit.formats.fields import Field
+from closeknit.formats.kubelet import kubelet_config
 from closeknit.kubelet.layout import Layout
 from closeknit.kubelet.place import Place
 from closeknit.model.errors import InputError

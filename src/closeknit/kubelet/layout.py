@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from closeknit.formats.kubelet_flags import KubeletFlags
+from closeknit.formats.kubelet.kubelet_flags import KubeletFlags
 from closeknit.kubelet.place import Place
 from closeknit.model import node_paths
 

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 
 from closeknit import rpc
-from closeknit.formats.devices_file import node_set
+from closeknit.formats.kubelet.devices_file import node_set
 from closeknit.kubelet.active_pods import Holding, ListedPod
 from closeknit.kubelet.proto import pod_resources_pb2 as pb
 from closeknit.model.errors import InputError

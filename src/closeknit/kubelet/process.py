@@ -5,8 +5,8 @@ import re
 
 from msgspec.structs import replace
 
-from closeknit.formats import kubelet_flags
-from closeknit.formats.kubelet_flags import KubeletFlags
+from closeknit.formats.kubelet import kubelet_flags
+from closeknit.formats.kubelet.kubelet_flags import KubeletFlags
 from closeknit.model.files import Files
 
 # Any user can give a process that name, and a node may run other nodes in containers.

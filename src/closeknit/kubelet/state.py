@@ -1,7 +1,7 @@
 """Reads what a kubelet has handed out."""
 
-from closeknit.formats import kubelet_state
-from closeknit.formats.kubelet_state import CPU_FILE, DEVICE_FILE, MEMORY_FILE, StateFiles
+from closeknit.formats.kubelet import kubelet_state
+from closeknit.formats.kubelet.kubelet_state import CPU_FILE, DEVICE_FILE, MEMORY_FILE, StateFiles
 from closeknit.kubelet.layout import Layout
 from closeknit.model.kubelet import KubeletSettings
 

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from closeknit.diagnosis.diagnose import diagnose
 from closeknit.diagnosis.facts import Facts, PolicyFacts
 from closeknit.diagnosis.report import Report
-from closeknit.formats import journal
-from closeknit.formats.agent_config import decode_agent_config
+from closeknit.formats.config.agent_config import decode_agent_config
+from closeknit.formats.stored import journal
 from closeknit.gpu.settings import GpuSettings
+from closeknit.host.discovery.gpu_health import read_driver_state
 from closeknit.host.discovery.gpus import find_places
 from closeknit.host.discovery.machine import discover_machine
-from closeknit.host.gpu_health import read_driver_state
 from closeknit.host.power.compare import compare, turbo_switched_off
 from closeknit.host.power.discovery import read_power
 from closeknit.host.root import Root

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from closeknit.admission.predict import predict
 from closeknit.admission.verdict import PodPrediction, Verdict
-from closeknit.formats.pods import decode_pods
+from closeknit.formats.pods.manifests import decode_pods
 from closeknit.host.root import open_root
 from closeknit.model.kubelet import KubeletNode
 from closeknit.model.pod import Pod

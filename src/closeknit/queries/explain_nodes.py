@@ -12,7 +12,13 @@ from msgspec.structs import replace
 from closeknit.admission.verdict import PodPrediction, Verdict
 from closeknit.cluster import topology_reader
 from closeknit.cluster.client import Cluster
-from closeknit.formats.node_report import SETUP, USAGE, decode_setup, decode_usage, encode_setup
+from closeknit.formats.reports.node_report import (
+    SETUP,
+    USAGE,
+    decode_setup,
+    decode_usage,
+    encode_setup,
+)
 from closeknit.model.errors import InputError
 from closeknit.model.pod import Pod
 from closeknit.queries.explain import Explanation, Replicas, explain_pods, what_if

@@ -7,11 +7,11 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from closeknit.formats import gpu_claims, journal
-from closeknit.formats.agent_config import decode_agent_config
+from closeknit.formats.annotations.gpu_orders import make_request
+from closeknit.formats.config.agent_config import decode_agent_config
 from closeknit.formats.documents import decode_documents
-from closeknit.formats.gpu_orders import make_request
-from closeknit.formats.pods import decode_pods
+from closeknit.formats.pods.manifests import decode_pods
+from closeknit.formats.stored import gpu_claims, journal
 from closeknit.gpu.labels import LabelSettings, bookable_memory
 from closeknit.gpu.resources import build_resources
 from closeknit.gpu.settings import GpuSettings

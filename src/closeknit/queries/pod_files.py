@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from closeknit.formats.pods import decode_pods
+from closeknit.formats.pods.manifests import decode_pods
 from closeknit.host.user_files import read_user_file
 from closeknit.model.errors import InputError
 from closeknit.model.pod import Pod

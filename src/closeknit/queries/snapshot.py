@@ -4,12 +4,10 @@ from pathlib import Path
 
 from msgspec import UNSET
 
-from closeknit.formats import (
-    devices_file,
+from closeknit.formats.kubelet import devices_file, kubelet_config, kubelet_state
+from closeknit.formats.stored import (
     gpu_claims,
     journal,
-    kubelet_config,
-    kubelet_state,
     snapshot_manifest,
     speed_select,
     surroundings_file,

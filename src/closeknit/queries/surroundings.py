@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from closeknit.formats import surroundings_file
+from closeknit.formats.stored import surroundings_file
 from closeknit.host.root import Root
 from closeknit.host.surroundings.inotify import read_inotify
 from closeknit.host.surroundings.runtime import read_runtime

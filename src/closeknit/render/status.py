@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from closeknit.admission.phrases import some_of
-from closeknit.formats.agent_status import AgentStatus
+from closeknit.formats.reports.agent_status import AgentStatus
 from closeknit.model.machine import Machine
 from closeknit.render.cpu_map import cpu_map
 from closeknit.render.plain import RED, paragraph, sparse_table, styled

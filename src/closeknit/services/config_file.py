@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from closeknit.host.events.watch import FolderWatch
 from closeknit.host.user_files import read_user_file
-from closeknit.host.watch import FolderWatch
 from closeknit.model.errors import InputError
 
 log = logging.getLogger(__name__)

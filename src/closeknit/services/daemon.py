@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeAlias
 
-from closeknit.services.logs import toggle_debug
+from closeknit.services.monitoring.logs import toggle_debug
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from closeknit.host.cdi import CdiFolder
-from closeknit.host.watch import FolderWatch
+from closeknit.host.events.watch import FolderWatch
+from closeknit.host.handouts.cdi import CdiFolder
 from closeknit.kubelet.device_plugin.handlers import Hooks
 from closeknit.kubelet.device_plugin.manager import DevicePlugins
 from closeknit.model.devices import AfterAllocate, Prefer, Resource

@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from closeknit.admission.release import without_pods
-from closeknit.formats import devices_file
-from closeknit.formats.kubelet_state import StateFiles
+from closeknit.formats.kubelet import devices_file
+from closeknit.formats.kubelet.kubelet_state import StateFiles
 from closeknit.kubelet import pod_folders
 from closeknit.kubelet.active_pods import match_pods
 from closeknit.kubelet.layout import Layout

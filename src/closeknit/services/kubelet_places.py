@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from closeknit.formats.documents import MAX_BYTES
-from closeknit.formats.kubelet_flags import KubeletFlags
+from closeknit.formats.kubelet.kubelet_flags import KubeletFlags
 from closeknit.host.files.folder import Folder
 from closeknit.host.files.tree import Tree
 from closeknit.host.root import Root

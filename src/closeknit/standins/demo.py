@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from closeknit.admission.predict import predict
 from closeknit.admission.verdict import PodPrediction
-from closeknit.formats.agent_status import AgentStatus
 from closeknit.formats.fields import Field
-from closeknit.formats.pods import read_pod
+from closeknit.formats.pods.manifests import read_pod
+from closeknit.formats.reports.agent_status import AgentStatus
 from closeknit.gpu.settings import NAMESPACE
 from closeknit.host.root import open_root
 from closeknit.model.errors import CloseknitError

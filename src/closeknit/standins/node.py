@@ -10,9 +10,9 @@ from grpclib import GRPCError
 from msgspec import Struct
 
 from closeknit import rpc
-from closeknit.formats import agent_status
 from closeknit.formats.fields import Field
-from closeknit.formats.pods import read_pod
+from closeknit.formats.pods.manifests import read_pod
+from closeknit.formats.reports import agent_status
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.root import open_root
 from closeknit.host.samples.catalog import build_sample

@@ -4,7 +4,7 @@ import os
 import select
 from typing import BinaryIO
 
-from closeknit.formats.mountinfo import MountTable
+from closeknit.formats.system.mountinfo import MountTable
 from closeknit.host.root import Root
 
 # Process 1 sees the host's mounts; /proc/self would show those of our own container.

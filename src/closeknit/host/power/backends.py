@@ -1,7 +1,7 @@
 """Chooses who answers for a root's Speed Select."""
 
-from closeknit.formats import speed_select
-from closeknit.formats.speed_select import Domain
+from closeknit.formats.stored import speed_select
+from closeknit.formats.stored.speed_select import Domain
 from closeknit.host.power.speed_select import SpeedSelect
 from closeknit.host.power.speed_select_model import Model
 from closeknit.host.root import Root

@@ -5,9 +5,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from closeknit.formats import power_originals
-from closeknit.formats.power_originals import NAME, Values
-from closeknit.formats.versioned import NewerFormatError
+from closeknit.formats.stored import power_originals
+from closeknit.formats.stored.power_originals import NAME, Values
+from closeknit.formats.stored.versioned import NewerFormatError
 from closeknit.host.files.folder import Folder
 from closeknit.host.root import Root
 from closeknit.model.errors import InputError

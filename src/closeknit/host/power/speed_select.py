@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from closeknit.formats.speed_select import Domain
+from closeknit.formats.stored.speed_select import Domain
 from closeknit.model.idset import CpuSet
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from closeknit.formats import speed_select
-from closeknit.formats.speed_select import CLOS_COUNT, MAX_MHZ, Core, Domain
+from closeknit.formats.stored import speed_select
+from closeknit.formats.stored.speed_select import CLOS_COUNT, MAX_MHZ, Core, Domain
 from closeknit.host.atomic import replace_file
 from closeknit.host.power.speed_select import Control, Knob
 from closeknit.model.errors import InputError

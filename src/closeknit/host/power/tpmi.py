@@ -12,7 +12,7 @@ from ctypes import Structure, c_int8, c_uint8, c_uint16, c_uint32, c_uint64
 from pathlib import Path
 from typing import Any
 
-from closeknit.formats.speed_select import CLOS_COUNT, Core, Domain
+from closeknit.formats.stored.speed_select import CLOS_COUNT, Core, Domain
 from closeknit.host.power.speed_select import Control, Knob
 from closeknit.model.idset import CpuSet
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from closeknit.formats.speed_select import CLOS_COUNT, MAX_MHZ, Domain
+from closeknit.formats.stored.speed_select import CLOS_COUNT, MAX_MHZ, Domain
 from closeknit.host.discovery.sysfs import to_number
 from closeknit.host.power.parts import OriginalOf, Part, Setting, Step, uncrossed
 from closeknit.host.power.speed_select import Control, Knob, SpeedSelect

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct, field
 
-from closeknit.formats import snapshot_manifest, versioned
+from closeknit.formats.stored import snapshot_manifest, versioned
 from closeknit.host.files.tree import Tree
 from closeknit.host.samples.cpus import CpuLayout, add_cpus
 from closeknit.host.samples.gpus import GpuLayout, add_gpu, add_number_links

@@ -1,6 +1,6 @@
 """Gives a sample machine an idle kubelet, to which the GPU plugin has offered its GPUs."""
 
-from closeknit.formats import devices_file, kubelet_config
+from closeknit.formats.kubelet import devices_file, kubelet_config
 from closeknit.gpu.resources import build_resources
 from closeknit.gpu.settings import NAMESPACE, GpuSettings
 from closeknit.gpu.verdicts import judge

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from closeknit.formats import speed_select
+from closeknit.formats.stored import speed_select
 from closeknit.host.discovery.sysfs import CPU_DIR
 from closeknit.host.files.tree import Tree
 from closeknit.host.power.discovery import UNCORE_DIR

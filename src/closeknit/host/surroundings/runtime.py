@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from closeknit.formats import runtime_config
-from closeknit.formats.runtime_config import CONTAINERD, CRIO
+from closeknit.formats.system import runtime_config
+from closeknit.formats.system.runtime_config import CONTAINERD, CRIO
 from closeknit.model.errors import InputError
 from closeknit.model.files import Files
 from closeknit.model.surroundings import Runtime

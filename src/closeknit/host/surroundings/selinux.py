@@ -3,7 +3,7 @@
 import os
 import re
 
-from closeknit.formats.audit_log import decode_denials
+from closeknit.formats.system.audit_log import decode_denials
 from closeknit.host.root import Root
 from closeknit.model.files import Files
 from closeknit.model.surroundings import Selinux

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from closeknit.formats.audit_log import type_of
+from closeknit.formats.system.audit_log import type_of
 from closeknit.host.root import Root
 from closeknit.model.surroundings import Ownership, Peer, Socket, SocketState
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from closeknit.formats import agent_status
-from closeknit.formats.agent_config import AgentConfig
-from closeknit.formats.agent_status import PartStatus
+from closeknit.formats.config.agent_config import AgentConfig
+from closeknit.formats.reports import agent_status
+from closeknit.formats.reports.agent_status import PartStatus
 from closeknit.gpu.labels import LabelSettings
 from closeknit.gpu.settings import GpuSettings
 from closeknit.host.discovery.machine import discover_machine
@@ -29,10 +29,10 @@ from closeknit.services.cpu_policy.service import CpuPolicy, PolicyOptions
 from closeknit.services.cpu_policy.setup import policy_on
 from closeknit.services.cpu_policy.tuner import describe, restore_originals
 from closeknit.services.daemon import Service, Slot
+from closeknit.services.gpu.labeler import publish_labels, uses_feature_file
 from closeknit.services.gpu.paths import PluginPaths
 from closeknit.services.gpu.plugin import GpuPlugin
-from closeknit.services.labeler import publish_labels, uses_feature_file
-from closeknit.services.monitoring import Monitor, Parts
+from closeknit.services.monitoring.endpoint import Monitor, Parts
 
 if TYPE_CHECKING:
     from closeknit.services.cluster_link import ClusterLink

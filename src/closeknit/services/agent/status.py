@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from closeknit.formats.agent_status import AgentStatus, GpuStatus, PartStatus
+from closeknit.formats.reports.agent_status import AgentStatus, GpuStatus, PartStatus
 from closeknit.gpu.pools import pool_of
 from closeknit.model.gpu_claim import Claim
 from closeknit.model.occupancy import Occupancy, Occupant

@@ -1,7 +1,7 @@
 """Lays the cluster's CPU policy over the agent's file."""
 
 from closeknit.cluster.client import Cluster
-from closeknit.formats.agent_config import AgentConfig
+from closeknit.formats.config.agent_config import AgentConfig
 from closeknit.model.policy import PolicySettings
 from closeknit.services.agent.agent import Agent
 from closeknit.services.cluster_policy.source import PolicySource, SourceOptions

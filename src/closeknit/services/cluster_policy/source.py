@@ -11,8 +11,8 @@ from msgspec import Struct
 from closeknit.cluster.client import Cluster
 from closeknit.cluster.policy_objects import PolicyObject, PolicyWatch
 from closeknit.cluster.policy_status import StatusWriter
-from closeknit.formats.policy_config import decode_policy
-from closeknit.host.last_policy import LastPolicy
+from closeknit.formats.config.policy_config import decode_policy
+from closeknit.host.state.last_policy import LastPolicy
 from closeknit.model import wording
 from closeknit.model.errors import InputError
 from closeknit.model.policy import PolicySettings

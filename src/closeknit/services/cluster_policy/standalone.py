@@ -10,7 +10,7 @@ from closeknit.services.cluster_policy.source import PolicySource, SourceOptions
 from closeknit.services.cpu_policy.service import CpuPolicy, PolicyOptions
 from closeknit.services.cpu_policy.setup import policy_on
 from closeknit.services.daemon import Service, Slot
-from closeknit.services.monitoring import Monitor, Parts
+from closeknit.services.monitoring.endpoint import Monitor, Parts
 
 
 class StandalonePolicy:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from closeknit.host.journal import Journal
-from closeknit.host.resource_files import ResourceFiles
+from closeknit.host.handouts.resource_files import ResourceFiles
+from closeknit.host.state.journal import Journal
 from closeknit.model.workload import Placed, Workload
 from closeknit.placement import decide, holds
 from closeknit.placement.demand import GpuSite

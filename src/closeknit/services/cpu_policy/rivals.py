@@ -2,7 +2,7 @@
 
 import logging
 
-from closeknit.formats import kubelet_state
+from closeknit.formats.kubelet import kubelet_state
 from closeknit.model import node_paths
 from closeknit.model.errors import InputError
 from closeknit.model.files import Files

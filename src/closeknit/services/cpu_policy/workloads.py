@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from closeknit.formats.annotations import read_stated_resources, read_wishes
+from closeknit.formats.annotations.wishes import read_stated_resources, read_wishes
 from closeknit.model.pod import CPU, MEMORY, Container, Pod, huge_pages_name
 from closeknit.model.runtime import Cgroup, RuntimeContainer, RuntimePod
 from closeknit.model.workload import Placed, Resources, Workload

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from closeknit.formats import gpu_claims, kubelet_state
-from closeknit.formats.gpu_orders import make_request
+from closeknit.formats.annotations.gpu_orders import make_request
+from closeknit.formats.kubelet import kubelet_state
+from closeknit.formats.stored import gpu_claims
 from closeknit.gpu.fractions.reconcile import reconcile
 from closeknit.gpu.stock import Stock
 from closeknit.host.files.folder import Folder
-from closeknit.host.state_file import StateFile
+from closeknit.host.state.state_file import StateFile
 from closeknit.model.errors import InputError
 from closeknit.model.gpu_claim import Claim, ClaimKey
 from closeknit.model.pod import Pod

@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from closeknit.formats.gpu_orders import make_request
+from closeknit.formats.annotations.gpu_orders import make_request
 from closeknit.gpu.fractions.identify import are_interchangeable, candidates
 from closeknit.gpu.stock import Request
 from closeknit.kubelet.active_pods import ListedPod

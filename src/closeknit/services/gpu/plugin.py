@@ -13,9 +13,9 @@ from closeknit.gpu.labels import LabelSettings
 from closeknit.gpu.pools import full_name, pool_named
 from closeknit.gpu.settings import CDI_KIND, NAMESPACE, ByPath, GpuSettings
 from closeknit.gpu.stock import Request, Stock
-from closeknit.host.cdi import CdiFolder
 from closeknit.host.discovery import sysfs
-from closeknit.host.link_folders import link_folder
+from closeknit.host.handouts.cdi import CdiFolder
+from closeknit.host.handouts.link_folders import link_folder
 from closeknit.host.root import Root
 from closeknit.model.devices import Choice, Grant, NotGrantedError, Resource
 from closeknit.model.traffic import Traffic
@@ -61,7 +61,7 @@ class GpuPlugin:
         self.health = None
         # The plain plugin does not pay for what it does not use.
         if settings.health:
-            from closeknit.services.gpu_health import HealthMonitor
+            from closeknit.services.gpu.health import HealthMonitor
 
             self.health = HealthMonitor(root, settings.health, self._rescan.set)
         self.scanner = Scanner(root, settings, paths.state, self.health, sizing)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from closeknit.formats import card_record
+from closeknit.formats.stored import card_record
 from closeknit.gpu import resources, verdicts
 from closeknit.gpu.labels import LabelSettings, bookable_memory
 from closeknit.gpu.settings import GpuSettings
@@ -17,13 +17,13 @@ from closeknit.host.discovery import sysfs
 from closeknit.host.discovery.gpus import read_gpus
 from closeknit.host.discovery.machine import discover_gpus
 from closeknit.host.root import Root
-from closeknit.host.state_file import StateFile
+from closeknit.host.state.state_file import StateFile
 from closeknit.model import wording
 from closeknit.model.devices import Resource
 from closeknit.model.gpu import INTEL, Gpu
 
 if TYPE_CHECKING:
-    from closeknit.services.gpu_health import HealthMonitor
+    from closeknit.services.gpu.health import HealthMonitor
 
 log = logging.getLogger(__name__)
 

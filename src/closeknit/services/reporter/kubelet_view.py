@@ -7,8 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from closeknit.admission.release import without_pods
-from closeknit.formats.kubelet_flags import KubeletFlags
-from closeknit.formats.kubelet_state import CPU_FILE, DEVICE_FILE, MEMORY_FILE, StateFiles
+from closeknit.formats.kubelet.kubelet_flags import KubeletFlags
+from closeknit.formats.kubelet.kubelet_state import CPU_FILE, DEVICE_FILE, MEMORY_FILE, StateFiles
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.files.folder import Folder
 from closeknit.host.root import Root

@@ -8,11 +8,11 @@ from typing import Protocol
 from msgspec import Struct
 
 from closeknit.cluster.topology_publisher import TopologyPublisher
-from closeknit.formats.node_report import encode_setup
-from closeknit.formats.resource_topology import WITHDRAWN, Topology, topology_of
+from closeknit.formats.reports.node_report import encode_setup
+from closeknit.formats.reports.resource_topology import WITHDRAWN, Topology, topology_of
 from closeknit.gpu.stock import Stock
+from closeknit.host.events.watch import FolderWatch
 from closeknit.host.root import Root
-from closeknit.host.watch import FolderWatch
 from closeknit.model.errors import InputError
 from closeknit.model.gpu import Gpu
 from closeknit.model.gpu_claim import Claim, ClaimKey

@@ -12,8 +12,8 @@ from closeknit.cluster.client import Cluster
 from closeknit.cluster.errors import Access
 from closeknit.cluster.mirror import Mirror
 from closeknit.cluster.pod_objects import decode_pod
-from closeknit.formats.node_report import SETUP, USAGE
-from closeknit.formats.resource_topology import API, RESOURCE
+from closeknit.formats.reports.node_report import SETUP, USAGE
+from closeknit.formats.reports.resource_topology import API, RESOURCE
 from closeknit.model.errors import InputError
 from closeknit.scheduling.fleet import Fleet
 

@@ -2,9 +2,9 @@
 
 import time
 
-from closeknit.formats.gpu_binding import write_orders
-from closeknit.formats.gpu_orders import make_request
-from closeknit.formats.node_report import decode_setup, decode_usage
+from closeknit.formats.annotations.gpu_binding import write_orders
+from closeknit.formats.annotations.gpu_orders import make_request
+from closeknit.formats.reports.node_report import decode_setup, decode_usage
 from closeknit.scheduling.fleet import Fleet
 from closeknit.scheduling.kind import Formats
 from closeknit.services.cpu_policy.workloads import workloads_of_pod

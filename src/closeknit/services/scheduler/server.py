@@ -11,7 +11,7 @@ from http import HTTPStatus
 import h11
 
 from closeknit.model.errors import InputError
-from closeknit.services.http import parse_address
+from closeknit.services.monitoring.http import parse_address
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 from closeknit.cluster.client import Cluster
 from closeknit.model.traffic import Traffic
 from closeknit.services.daemon import Service
-from closeknit.services.http import parse_address, serve_http
-from closeknit.services.metric_families import counter, gauge, of_any_daemon, reply_times
+from closeknit.services.monitoring.http import parse_address, serve_http
+from closeknit.services.monitoring.metric_families import counter, gauge, of_any_daemon, reply_times
 from closeknit.services.scheduler.cluster_view import ClusterView
 from closeknit.services.scheduler.extender import Extender
 from closeknit.services.scheduler.fleet import new_fleet

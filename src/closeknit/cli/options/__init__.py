@@ -1,0 +1,1 @@
+"""Options and flags that commands share, and Go's syntax for them."""

@@ -1,0 +1,1 @@
+"""Pods' annotations. Their authors are not trusted."""

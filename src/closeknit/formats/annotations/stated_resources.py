@@ -1,0 +1,74 @@
+"""The requests and limits that a webhook copies from a pod's spec into an annotation."""
+
+from collections.abc import Mapping
+
+from closeknit.formats.annotations.annotation_text import YamlReader
+from closeknit.formats.fields import Field
+from closeknit.formats.quantity import parse_amount, read_milli, to_amount
+from closeknit.model.errors import InputError
+from closeknit.model.idset import MAX_ID
+from closeknit.model.pod import CPU, MILLI
+from closeknit.model.workload import Resources
+
+KEY = "noderesource.dev/resources"
+MAX_BYTES = 16 << 10
+MAX_CONTAINERS = 128
+MAX_RESOURCES = 16  # in one list of requests or limits
+
+_MEMORY = "memory"
+_HUGE_PAGES = "hugepages-"
+
+
+def read_stated_resources(annotations: Mapping[str, str], container: str) -> Resources | None:
+    """Return None if nothing usable is stated. `read_wishes` says what was wrong."""
+    if KEY not in annotations:
+        return None
+    try:
+        return read_all(Field(annotations[KEY], KEY)).get(container)
+    except InputError:
+        return None
+
+
+def _read(document: Field) -> dict[str, Resources]:
+    containers = document["initContainers"].entries() | document["containers"].entries()
+    if len(containers) > MAX_CONTAINERS:
+        raise document.error(f"has more than {MAX_CONTAINERS} containers", "Use fewer")
+    return {name: _resources(field) for name, field in containers.items()}
+
+
+read_all = YamlReader(_read, MAX_BYTES)
+
+
+def _resources(field: Field) -> Resources:
+    limits = _amounts(field["limits"])
+    requests = limits | _amounts(field["requests"])  # as the API server fills them in
+    try:
+        huge_pages = {
+            _page_size(name): amount
+            for name, amount in requests.items()
+            if amount and name.startswith(_HUGE_PAGES)
+        }
+    except ValueError as error:
+        raise field.error(str(error), "Write a page size as in hugepages-2Mi") from error
+    return Resources(
+        cpu=requests.get(CPU, 0),
+        cpu_limit=limits.get(CPU, 0),
+        memory=requests.get(_MEMORY, 0),
+        memory_limit=limits.get(_MEMORY, 0),
+        huge_pages=huge_pages,
+    )
+
+
+def _amounts(field: Field) -> dict[str, int]:
+    if len(entries := field.entries()) > MAX_RESOURCES:
+        raise field.error(f"has more than {MAX_RESOURCES} resources", "Use fewer")
+    amounts = {name: to_amount(name, read_milli(value)) for name, value in entries.items()}
+    if amounts.get(CPU, 0) > MAX_ID * MILLI:
+        raise field[CPU].error(f"is more than {MAX_ID} CPUs", "Check the unit")
+    return amounts
+
+
+def _page_size(resource: str) -> int:
+    if (size := parse_amount(_MEMORY, resource.removeprefix(_HUGE_PAGES))) <= 0:
+        raise ValueError("has huge pages of no size")
+    return size

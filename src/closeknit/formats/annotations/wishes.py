@@ -1,0 +1,225 @@
+"""A pod's `resource-policy.nri.io` annotations, as the wishes of one of its containers."""
+
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import Any
+
+from closeknit.formats.annotations import affinity, stated_resources
+from closeknit.formats.annotations.annotation_text import YamlReader, few, glob, short
+from closeknit.formats.annotations.stated_resources import read_stated_resources
+from closeknit.formats.config import class_names
+from closeknit.formats.duration import read_seconds
+from closeknit.formats.fields import Field, meant, shown, suggestion
+from closeknit.model import wording
+from closeknit.model.errors import InputError
+from closeknit.model.machine import MemoryKind
+from closeknit.model.policy import Level, Priority
+from closeknit.model.wishes import AffinityRule, HintKind, PathRule, Wishes
+
+__all__ = ["DOMAIN", "read_stated_resources", "read_wishes"]
+
+DOMAIN = "resource-policy.nri.io"
+MAX_YAML_BYTES = 4 << 10
+MAX_PATHS = 32
+MAX_UNKNOWN = 8  # misspelt keys that get a sentence
+MAX_COLD_START = 3600
+
+_MAX_KEY = 317  # Kubernetes' own limit
+_NO_WISHES = Wishes()
+_SUFFIX = f".{DOMAIN}"
+_AFFINITY = {f"{DOMAIN}/affinity": False, f"{DOMAIN}/anti-affinity": True}
+_BOOLEANS = dict.fromkeys(("1", "t", "T", "true", "True", "TRUE"), True)
+_BOOLEANS |= dict.fromkeys(("0", "f", "F", "false", "False", "FALSE"), False)
+_TYPES = (MemoryKind.DRAM, MemoryKind.PMEM, MemoryKind.HBM)
+_MEMORY_WORDS = {kind.value: {kind} for kind in _TYPES} | {"mixed": set(_TYPES)}
+_HINT_WORDS = {kind.value: {kind} for kind in HintKind} | {"all": set(HintKind), "none": set()}
+_UNSUPPORTED = {
+    "irq-affinity": "IRQ affinity is",
+    "rdtclass": "RDT is",
+    "blockioclass": "block I/O classes are",
+    "test.topologyhints": "made-up hints are",
+}
+_PREFER_ISOLATED, _REQUIRE_ISOLATED = "prefer-isolated-cpus", "require-isolated-cpus"
+
+
+class _Scope(IntEnum):
+    BARE = 0
+    POD = 1
+    CONTAINER = 2
+
+
+def read_wishes(annotations: Mapping[str, str], container: str) -> Wishes:
+    """Never raises: what is wrong becomes a sentence in `ignored` or `errors`."""
+    ours = [key for key in annotations if DOMAIN in key]
+    if not ours and stated_resources.KEY not in annotations:
+        return _NO_WISHES
+    effective, ignored = _effective(ours, container)
+    errors: list[str] = []
+    values: dict[str, Any] = {}
+    # Two annotations set isolation. The narrower scope comes later, and on a tie the requirement.
+    for name in sorted(effective, key=lambda name: (effective[name][0], name)):
+        scope, key = effective[name]
+        if name in _UNSUPPORTED:
+            ignored.append(_sentence(f"{key} is ignored: {_UNSUPPORTED[name]} not supported."))
+            continue
+        wish, read = _READERS[name]
+        try:
+            values[wish] = read(Field(annotations[key], key))
+        except InputError as error:
+            if name == "cold-start":
+                errors.append(_sentence(str(error)))
+            else:
+                ignored.append(_ignoring(error))
+            continue
+        if wish == "isolated_cpus":
+            values["isolation_required"] = values[wish] and name == _REQUIRE_ISOLATED
+        elif wish == "cpu_class":
+            values["cpu_class_names_container"] = scope is _Scope.CONTAINER
+    rules = _affinity(annotations, container, errors)
+    ignored += _check_stated_resources(annotations)
+    return Wishes(**values, affinity=rules, ignored=tuple(ignored), errors=tuple(errors))
+
+
+def _effective(keys: list[str], container: str) -> tuple[dict[str, tuple[_Scope, str]], list[str]]:
+    """Return the narrowest key of each annotation, and sentences about keys that mean nothing."""
+    scopes = {"": _Scope.BARE, "/pod": _Scope.POD, f"/container.{container}": _Scope.CONTAINER}
+    effective: dict[str, tuple[_Scope, str]] = {}
+    unknown = []
+    for key in keys:
+        name, suffix, rest = key.partition(_SUFFIX)
+        if key in _AFFINITY or (rest.startswith("/container.") and rest not in scopes):
+            continue
+        if suffix and rest in scopes and name in _NAMES:
+            effective[name] = max(effective.get(name, (_Scope.BARE, "")), (scopes[rest], key))
+        elif key.partition("/")[0].endswith(_SUFFIX) or key.startswith(f"{DOMAIN}/"):
+            unknown.append(key[:_MAX_KEY])
+    return effective, [_unknown(key) for key in sorted(unknown)[:MAX_UNKNOWN]]
+
+
+def _unknown(key: str) -> str:
+    prefix, _, rest = key.partition("/")
+    name = rest.partition("/")[0] if prefix == DOMAIN else prefix.removesuffix(_SUFFIX)
+    if right := meant(name, ("affinity", "anti-affinity")):
+        cure = f" Write {DOMAIN}/{right}."
+    elif name in _NAMES and prefix != DOMAIN:
+        cure = " End it with /pod or /container.NAME."
+    else:
+        cure = f" Write {right}{_SUFFIX}." if (right := meant(name, _NAMES)) else ""
+    return _sentence(f"{key} is ignored: it is not a known annotation.{cure}")
+
+
+def _sentence(text: str) -> str:
+    return wording.printable(f"The annotation {text}")[:1000]
+
+
+def _ignoring(error: InputError) -> str:
+    return _sentence(f"{error} It is ignored.")
+
+
+def _affinity(
+    annotations: Mapping[str, str], container: str, errors: list[str]
+) -> tuple[AffinityRule, ...]:
+    rules: tuple[AffinityRule, ...] = ()
+    for key, anti in _AFFINITY.items():
+        if key in annotations:
+            try:
+                rules += affinity.read_rules(Field(annotations[key], key), container, anti)
+            except InputError as error:
+                errors.append(_sentence(str(error)))
+    return rules
+
+
+def _check_stated_resources(annotations: Mapping[str, str]) -> list[str]:
+    if (text := annotations.get(stated_resources.KEY)) is not None:
+        try:
+            stated_resources.read_all(Field(text, stated_resources.KEY))
+        except InputError as error:
+            return [_ignoring(error)]
+    return []
+
+
+def _boolean(field: Field) -> bool:
+    if (value := _BOOLEANS.get(field.text())) is None:
+        raise field.error(f"cannot be {shown(field.text())}", "Write true or false")
+    return value
+
+
+def _exactly_true(field: Field) -> bool:
+    return field.choice(("true", "false"), "") == "true"
+
+
+def _word(field: Field, known: list[str]) -> str:
+    return Field(short(field).lower(), field.where).choice(known, "")
+
+
+def _priority(field: Field) -> Priority | None:
+    word = _word(field, [*Priority, "default"])
+    return None if word == "default" else Priority(word)
+
+
+def _level(field: Field) -> Level:
+    return Level(_word(field, [*Level]))
+
+
+def _union(field: Field, meanings: Mapping[str, set[Any]]) -> frozenset[Any]:
+    words = short(field).lower().split(",")
+    for word in words:
+        if word not in meanings:
+            cure = "Remove the spaces" if word.strip() in meanings else suggestion(word, meanings)
+            raise field.error(f"cannot hold {shown(word)}", cure)
+    return frozenset(member for word in words for member in meanings[word])
+
+
+def _memory_kinds(field: Field) -> frozenset[MemoryKind]:
+    return _union(field, _MEMORY_WORDS)
+
+
+def _hint_kinds(field: Field) -> frozenset[HintKind]:
+    if (switch := _BOOLEANS.get(field.text())) is not None:
+        return frozenset(HintKind if switch else ())
+    return _union(field, _HINT_WORDS)
+
+
+def _class_name(field: Field) -> str:
+    """Whether it is defined is for the policy to say. A name that is cut short cannot be."""
+    return wording.printable(field.text()[: class_names.MAX_LENGTH + 1])
+
+
+def _cold_start(document: Field) -> float:
+    document.allow_only(("duration",))
+    seconds = read_seconds(document["duration"]) if document["duration"].given else 0
+    if not 0 <= seconds <= MAX_COLD_START:
+        raise document["duration"].error("is out of range", "Give 0 to 1h")
+    return seconds
+
+
+def _path_rule(document: Field) -> PathRule:
+    document.allow_only(("type", "paths"))
+    globs = document["type"].choice(("prefix", "glob"), "prefix") == "glob"
+    paths = few(document["paths"], MAX_PATHS, "paths")
+    return PathRule(globs, tuple(glob(path) if globs else short(path) for path in paths))
+
+
+_read_paths = YamlReader(_path_rule, MAX_YAML_BYTES)
+# An annotation's name -> the field of Wishes that it sets, and its reader.
+_READERS: dict[str, tuple[str, Callable[[Field], object]]] = {
+    "prefer-shared-cpus": ("shared_cpus", _boolean),
+    _PREFER_ISOLATED: ("isolated_cpus", _boolean),
+    _REQUIRE_ISOLATED: ("isolated_cpus", _boolean),
+    "prefer-reserved-cpus": ("reserved_cpus", _boolean),
+    "prefer-cpu-priority": ("priority", _priority),
+    "hide-hyperthreads": ("hide_hyperthreads", _boolean),
+    "unlimited-burstable": ("unlimited_burstable", _level),
+    "cpu.preserve": ("preserve_cpus", _exactly_true),
+    "memory.preserve": ("preserve_memory", _exactly_true),
+    "memory-type": ("memory_kinds", _memory_kinds),
+    "cold-start": ("cold_start_seconds", YamlReader(_cold_start, MAX_YAML_BYTES)),
+    "cpu-class": ("cpu_class", _class_name),
+    "scheduling-class": ("scheduling_class", _class_name),
+    "topologyhints": ("hint_kinds", _hint_kinds),
+    "allow.topologyhints": ("allowed_hint_paths", _read_paths),
+    "deny.topologyhints": ("denied_hint_paths", _read_paths),
+    "strict.topologyhints": ("strict_hints", _boolean),
+    "pick-resources-by-hints": ("pick_by_hints", _boolean),
+}
+_NAMES = dict.fromkeys((*_READERS, *_UNSUPPORTED))

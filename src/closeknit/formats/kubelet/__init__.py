@@ -1,0 +1,1 @@
+"""The kubelet's configuration, flags and state."""

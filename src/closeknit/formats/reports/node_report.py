@@ -1,0 +1,143 @@
+"""A node's report, as two annotations of its NodeResourceTopology.
+
+    FORMAT:BASE64       of zlib, of MessagePack
+
+Structs are maps by field name, without the fields that have their defaults, so a reader skips
+fields that it does not know. Maps and sets are sorted, so equal values give equal text. A set of
+ids is its bits, lowest byte first. A change that older readers would misread needs a new FORMAT.
+"""
+
+import binascii
+import zlib
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from closeknit.formats.stored.versioned import NewerFormatError
+from closeknit.model.errors import InputError
+from closeknit.model.idset import MAX_ID, IdSet
+from closeknit.model.wishes import AffinityRule, Expression, HintKind, Operator
+from closeknit.model.workload import Placed
+from closeknit.scheduling.report import NodeSetup, NodeUsage
+
+T = TypeVar("T")
+
+SETUP = "closeknit/setup"
+USAGE = "closeknit/usage"
+FORMAT = 1
+MAX_TEXT = 256 * 1024  # the API server's limit for all annotations of one object
+MAX_BYTES = 4 * 1024 * 1024  # once decompressed
+
+_CURE = "Check the log of the node's agent, which writes it"
+_SOME_AFFINITY = (AffinityRule(None, Expression((), Operator.ALWAYS_TRUE), 0),)
+
+
+def encode_setup(setup: NodeSetup) -> str:
+    return _encode(setup)
+
+
+def encode_usage(usage: NodeUsage) -> str:
+    """What pods say of themselves stays on the node, and so do the reasons for their places."""
+    placed = sorted(map(_bare, usage.placed), key=lambda one: one.workload.id)
+    claims = sorted(usage.claims, key=lambda claim: claim.key)
+    bare_claims = tuple(replace(claim, why=(), unmet=()) for claim in claims)
+    return _encode(replace(usage, placed=tuple(placed), claims=bare_claims))
+
+
+def decode_setup(text: str, where: str) -> NodeSetup:
+    return _decode(text, _SETUPS, where)
+
+
+def decode_usage(text: str, where: str) -> NodeUsage:
+    return _decode(text, _USAGES, where)
+
+
+def _bare(placed: Placed) -> Placed:
+    """Keep what decides whether it can be moved for a newcomer: that it has hints, or affinity."""
+    workload = placed.workload
+    wishes = replace(
+        workload.wishes,
+        affinity=_SOME_AFFINITY if workload.wishes.affinity else (),
+        allowed_hint_paths=None,
+        denied_hint_paths=None,
+        scheduling_class=None,
+        ignored=(),
+        errors=(),
+    )
+    hints = {
+        replace(hint, source="") if hint.kind is HintKind.MOUNT else hint: None
+        for hint in workload.hints
+    }
+    return Placed(
+        replace(workload, labels={}, pod_labels={}, wishes=wishes, hints=tuple(hints)),
+        replace(placed.placement, why=(), unmet=()),
+    )
+
+
+def _encode(value: Struct) -> str:
+    if len(content := msgspec.msgpack.encode(_plain(value))) >= MAX_BYTES:
+        raise too_large()
+    return f"{FORMAT}:{binascii.b2a_base64(zlib.compress(content), newline=False).decode()}"
+
+
+def too_large() -> InputError:
+    return InputError("The node's report", "is too large", "Offer fewer shares of each device")
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, IdSet):
+        return value.bits.to_bytes((value.bits.bit_length() + 7) // 8, "little")
+    if isinstance(value, Struct):
+        fields = ((name, getattr(value, name), usual) for name, usual in _defaults(type(value)))
+        return {name: _plain(given) for name, given, usual in fields if given != usual}
+    if isinstance(value, Mapping):
+        return {key: _plain(value[key]) for key in sorted(value)}
+    return [*map(_plain, sorted(value) if isinstance(value, frozenset | set) else value)]
+
+
+@cache
+def _defaults(kind: type[Struct]) -> tuple[tuple[str, object], ...]:
+    return tuple(
+        (one.name, one.default_factory() if callable(one.default_factory) else one.default)
+        for one in msgspec.structs.fields(kind)
+    )
+
+
+def _decode(text: str, decoder: "msgspec.msgpack.Decoder[T]", where: str) -> T:
+    version, _, body = text.partition(":")
+    if not (len(version) < 10 and version.isascii() and version.isdigit() and int(version)):
+        raise InputError(where, "is not a node's report", _CURE)
+    if int(version) > FORMAT:
+        problem = f"has format {int(version)}, and this closeknit reads formats up to {FORMAT}"
+        raise NewerFormatError(where, problem, "Upgrade closeknit")
+    try:
+        if len(text) > MAX_TEXT:
+            raise ValueError("it is longer than an annotation can be")
+        stream = zlib.decompressobj()
+        content = stream.decompress(binascii.a2b_base64(body, strict_mode=True), MAX_BYTES)
+        if not stream.eof or stream.unused_data:
+            raise ValueError("it is too large" if len(content) == MAX_BYTES else "its end is wrong")
+        return decoder.decode(content)
+    except (ValueError, zlib.error, msgspec.DecodeError, RecursionError) as error:
+        raise InputError(where, f"is damaged ({error})", _CURE) from error
+
+
+def _custom(_: type, value: object) -> IdSet:
+    if not isinstance(value, bytes) or len(value) * 8 > MAX_ID + 1:
+        raise ValueError("Expected a set of ids")
+    return _ids(value)
+
+
+@lru_cache(maxsize=4096)  # a cluster's nodes repeat the same few sets
+def _ids(bits: bytes) -> IdSet:
+    return IdSet(int.from_bytes(bits, "little"))
+
+
+_SETUPS = msgspec.msgpack.Decoder(NodeSetup, dec_hook=_custom)
+_USAGES = msgspec.msgpack.Decoder(NodeUsage, dec_hook=_custom)

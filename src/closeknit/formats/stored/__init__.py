@@ -1,0 +1,1 @@
+"""What closeknit writes to disk and every later closeknit must open."""

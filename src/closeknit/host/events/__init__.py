@@ -1,0 +1,1 @@
+"""News of changes on the node."""

@@ -1,0 +1,1 @@
+"""Files that are made on the node for containers and their runtime."""

@@ -1,0 +1,1 @@
+"""A daemon's log, metrics and probes."""
