@@ -1,16 +1,26 @@
+import copy
 import json
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from closeknit.formats.config import cpu_classes, policy_config
+from closeknit.formats.config import allowed_namespaces, cpu_classes, policy_config
 from closeknit.formats.config.policy_config import decode_policy
 from closeknit.model.cpu_class import CpuClass, PctPriority, Symbol
 from closeknit.model.errors import InputError
 from closeknit.model.idset import IdSet
 from closeknit.model.pod import Qos
-from closeknit.model.policy import CpuChoice, Level, PolicySettings, Priority, SchedulingClass
+from closeknit.model.policy import (
+    AllowedNamespaces,
+    CpuChoice,
+    Level,
+    PolicySettings,
+    Priority,
+    SchedulingClass,
+)
+from tests.support.shared import REPOSITORY
 
 RESOURCE = """\
 apiVersion: config.nri/v1alpha1
@@ -151,6 +161,46 @@ def test_cpu_classes():
     )
 
 
+REAL_TIME = {"schedulingClasses": {"realtime": ["audio-*"]}}
+
+
+def limited(**limits):
+    scheduling = [{"name": "realtime", "policy": "fifo"}, {"name": "slow", "nice": 5}]
+    return with_classes({}, {}) | {"schedulingClasses": scheduling, "allowedNamespaces": limits}
+
+
+def test_allowed_namespaces():
+    spec = limited(reservedCPUs=["a-[^b]"], isolatedCPUs=[], cpuClasses={"b": ["c"]}, **REAL_TIME)
+    defaults = {"namespaceSchedulingClasses": {"audio-1": "realtime"}, "reservedCPUClass": "b"}
+    settings, warnings = read(**spec, **defaults)
+    assert not warnings
+    assert settings.allowed_namespaces == AllowedNamespaces(
+        reserved_cpus=("a-[!b]",),
+        isolated_cpus=(),
+        cpu_classes={"b": ("c",)},
+        scheduling_classes={"realtime": ("audio-*",)},
+    )
+
+
+def test_limits_with_a_gap_are_warned_of():
+    unpinned, forgotten = read(**limited(reservedCPUs=[]), pinCPU=False)[1]
+    assert "with pinCPU false" in unpinned
+    assert "every namespace may raise its priority with realtime. " in forgotten
+
+
+def test_the_chart_knows_the_same_keys():
+    chart = REPOSITORY / "deploy/chart"
+    values = json.loads((chart / "values.schema.json").read_text())["properties"]["config"]
+    in_values = values["properties"]["cpuPolicy"]["properties"]
+    [version] = yaml.safe_load((chart / "files/topologyawarepolicies.yaml").read_text())["spec"][
+        "versions"
+    ]
+    in_resource = version["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
+    assert in_resource.keys() <= in_values.keys() == set(policy_config.KEYS)
+    for keys in (in_values, in_resource):
+        assert tuple(keys["allowedNamespaces"]["properties"]) == allowed_namespaces.KEYS
+
+
 def test_the_spellings_of_the_proposal():
     classes = [{"name": "a"}, {"name": "b"}]
     found = read(cpuClasses=classes, sharedCPUClass="a", reservedCPUClass="b")[0].classes
@@ -192,6 +242,30 @@ def test_frequencies(text, khz):
         ({"cpuClasses": [{"name": "a"}]}, "sharedPoolCPUClass: is required"),
         ({"cpuClasses": [{}]}, "name: is missing"),
         (with_classes({}, {"name": "a"}), "defined twice"),
+        ({"allowedNamespace": {}}, "Write allowedNamespaces"),
+        (limited(reservedCpus=[]), "Write reservedCPUs"),
+        (limited(reservedCPUs=None), "reservedCPUs: is empty. Write .. for no namespace"),
+        (limited(isolatedCPUs="a"), "should be a list"),
+        (limited(preservedCPUs=["a, b"]), "can match no namespace"),
+        (limited(preservedCPUs=[None]), "can match no namespace"),
+        (limited(schedulingClasses={"realtim": []}), "Write realtime"),
+        (limited(cpuClasses={"a": []}), "sharedPoolCPUClass gives to every namespace"),
+        (
+            limited(cpuClasses={"b": ["x"]}) | {"defaultExclusiveCPUClass": "b"},
+            "defaultExclusiveCPUClass gives to every namespace",
+        ),
+        (
+            limited(cpuClasses={"b": ["x"]}) | {"reservedPoolCPUClass": "b"},
+            "Add allowedNamespaces.reservedCPUs",
+        ),
+        (
+            limited(**REAL_TIME) | {"podQoSSchedulingClasses": {"Guaranteed": "realtime"}},
+            "podQoSSchedulingClasses gives to every namespace",
+        ),
+        (
+            limited(**REAL_TIME) | {"namespaceSchedulingClasses": {"shop": "realtime"}},
+            "realtime: lacks 'shop'",
+        ),
         (with_classes({}, {}) | {"sharedCPUClass": "b"}, "same setting"),
         (with_classes({}) | {"defaultExclusiveCPUClass": "x"}, "not one of the cpuClasses"),
         (with_classes({"minFreq": "2G", "maxFreq": "1G"}), "above maxFreq"),
@@ -213,6 +287,72 @@ def test_frequencies(text, khz):
 def test_mistakes(spec, said):
     with pytest.raises(InputError, match=said):
         read(**spec)
+
+
+EVERY_FIELD = yaml.safe_load("""
+{pinCPU: true, pinMemory: true, preferIsolatedCPUs: true, preferSharedCPUs: true,
+ fullCoresOnly: true, colocatePods: true, colocateNamespaces: true, reservedPoolNamespaces: [a],
+ allowedNamespaces: {reservedCPUs: [a], isolatedCPUs: [a], preservedCPUs: [a],
+                     cpuClasses: {second: [a]}, schedulingClasses: {quick: ["*"]}},
+ availableResources: {cpu: "cpuset:0-3"}, reservedResources: {cpu: 1},
+ defaultCPUPriority: low, unlimitedBurstable: die,
+ cpuClasses: [{name: first, minFreq: min, maxFreq: base, freqGovernor: a, disabledCstates: [C6],
+               energyPerformancePreference: power, uncoreMinFreq: 1G, uncoreMaxFreq: 2G,
+               turboPriority: 1, pctPriority: low, pctMinFreq: 1G, pctMaxFreq: 2G,
+               publishExtendedResource: true},
+              {name: second, sstClosID: null}],
+ sharedPoolCPUClass: first, sharedCPUClass: first, reservedPoolCPUClass: first,
+ reservedCPUClass: first, defaultExclusiveCPUClass: first,
+ schedulingClasses: [{name: quick, policy: rr, priority: 1, flags: [reclaim], nice: 1, runtime: 1,
+                      deadline: 1, period: 1, ioClass: be, ioPriority: 1}],
+ namespaceSchedulingClasses: {a: quick}, podQoSSchedulingClasses: {Burstable: quick},
+ controllableInterrupts: [a], agent: {nodeResourceTopology: true, podResourceAPI: true},
+ log: {debug: [a], source: true, klog: {}},
+ instrumentation: {httpEndpoint: ":1", prometheusExport: true, metricsExporter: prometheus,
+                   reportPeriod: 1s, metrics: {enabled: [a], polled: [a]}, tracingCollector: a,
+                   samplingRatePerMillion: 1, logExporter: a, logExportPeriod: 1s},
+ control: {rdt: {enable: true, usePodQoSAsDefaultClass: true}, cpu: {classes: {}},
+           blockio: {enable: true, usePodQoSAsDefaultClass: true}}}
+""")
+
+
+def places(value, path="cpuPolicy"):
+    """Yield each container, the key or index in it, and the path that an error would name."""
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        inner = f"{path}.{key}" if isinstance(key, str) else f"{path}[{key}]"
+        yield value, key, inner
+        if isinstance(value[key], dict | list):
+            yield from places(value[key], inner)
+
+
+def refusal_of(spec):
+    with pytest.raises(InputError) as caught:
+        decode_policy(json.dumps({"cpuPolicy": spec}).encode(), "p.yaml")
+    return caught.value
+
+
+def test_each_field_refuses_the_wrong_shape_by_name():
+    spec = copy.deepcopy(EVERY_FIELD)
+    assert tuple(spec) == policy_config.KEYS
+    read(**spec)
+    for parent, key, path in places(spec):
+        right = parent[key]
+        shape = type(right) if isinstance(right, dict | list) else str
+        for wrong in (one for one in ("x", ["x"], {"x": "y"}) if not isinstance(one, shape)):
+            parent[key] = wrong
+            assert refusal_of(spec).where == f"p.yaml: {path}"
+        parent[key] = right
+
+
+def test_each_misspelt_key_gets_the_right_one():
+    spec = copy.deepcopy(EVERY_FIELD)
+    for parent, key, path in places(spec):
+        if isinstance(key, str) and not path.endswith("namespaceSchedulingClasses.a"):
+            slip = key + key[-1]
+            parent[slip] = parent.pop(key)
+            error = refusal_of(spec)
+            assert (error.where, error.cure) == (f"p.yaml: {path}{key[-1]}", f"Write {key}")
+            parent[key] = parent.pop(slip)
 
 
 KEYS = st.sampled_from([*policy_config.KEYS, *cpu_classes._CLASS_KEYS, "cpu", "rdt"])

@@ -49,6 +49,23 @@ spec:
                   description: Globs of namespaces that are treated like kube-system.
                   type: array
                   items: {type: string}
+                allowedNamespaces:
+                  description: >-
+                    Lists of the namespaces, or globs, that may have each of these. What is left
+                    out is open to all, but for preservedCPUs, which then follows the other CPUs.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    # Nullable, so that a key with no list is refused and not dropped.
+                    reservedCPUs: {type: array, nullable: true, items: {type: string}}
+                    isolatedCPUs: {type: array, nullable: true, items: {type: string}}
+                    preservedCPUs: {type: array, nullable: true, items: {type: string}}
+                    cpuClasses:
+                      type: object
+                      additionalProperties: {type: array, nullable: true, items: {type: string}}
+                    schedulingClasses:
+                      type: object
+                      additionalProperties: {type: array, nullable: true, items: {type: string}}
                 pinCPU:
                   description: Set containers' CPUs and CPU shares.
                   type: boolean

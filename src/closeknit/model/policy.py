@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
+from fnmatch import fnmatchcase
+from typing import TypeAlias
 
 from msgspec import Struct, field
 
 from closeknit.model.cpu_class import ClassSettings
 from closeknit.model.idset import CpuSet
 from closeknit.model.pod import Qos
+
+Globs: TypeAlias = tuple[str, ...]
 
 
 class Level(StrEnum):
@@ -50,6 +54,21 @@ class SchedulingClass(Struct, frozen=True, kw_only=True):
     io_priority: int | None = None
 
 
+class AllowedNamespaces(Struct, frozen=True, kw_only=True):
+    """None, or a class that is left out, is not limited."""
+
+    reserved_cpus: Globs | None = None
+    isolated_cpus: Globs | None = None
+    preserved_cpus: Globs | None = None
+    cpu_classes: Mapping[str, Globs] = field(default_factory=dict)
+    scheduling_classes: Mapping[str, Globs] = field(default_factory=dict)
+
+
+def covers(globs: Globs | None, namespace: str) -> bool:
+    # fnmatch makes each star an atomic group, so no pattern backtracks.
+    return globs is None or any(fnmatchcase(namespace, glob) for glob in globs)
+
+
 class PolicySettings(Struct, frozen=True, kw_only=True):
     reserved: CpuChoice | int  # or millicores
     available: CpuChoice | None = None
@@ -60,7 +79,8 @@ class PolicySettings(Struct, frozen=True, kw_only=True):
     full_cores_only: bool = False
     colocate_pods: bool = False
     colocate_namespaces: bool = False
-    reserved_namespaces: tuple[str, ...] = ()  # globs; kube-system goes without saying
+    reserved_namespaces: Globs = ()  # kube-system goes without saying
+    allowed_namespaces: AllowedNamespaces = AllowedNamespaces()
     default_priority: Priority = Priority.NONE
     unlimited_burstable: Level = Level.PACKAGE
     scheduling_classes: Mapping[str, SchedulingClass] = field(default_factory=dict)

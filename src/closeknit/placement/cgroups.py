@@ -18,14 +18,13 @@ def shares_for(millicores: int) -> int:
 
 
 def resources_of(cgroup: Cgroup, qos: Qos, machine_memory: int) -> Resources:
-    shares, quota = cgroup.shares or 0, max(cgroup.quota or 0, 0)
+    shares, cpu_limit = cgroup.shares or 0, _cpu_limit(cgroup)
     # The kubelet rounds down, and no two requests give the same shares, so this is exact.
     cpu = -(-shares * MILLI // _SHARES_PER_CPU) if shares > _MIN_SHARES else 0
-    cpu_limit = round(quota * MILLI / (cgroup.period or _PERIOD))
     memory, memory_limit = 0, max(cgroup.memory_limit or 0, 0)
     if qos is Qos.GUARANTEED:
-        # The quota still tells the request where shares are capped, or have been set by us.
-        cpu = cpu_limit = max(cpu, cpu_limit) if cpu_limit >= MILLI else cpu
+        # The quota may be its whole pod's, so it tells the request only where shares are capped.
+        cpu = cpu_limit = max(cpu, cpu_limit) if shares >= _MAX_SHARES else cpu
         memory = memory_limit
     elif qos is Qos.BURSTABLE and cgroup.oom_score_adj in _BURSTABLE_OOM_SCORES:
         estimate = (_OOM_SCALE - (cgroup.oom_score_adj or 0)) * machine_memory // _OOM_SCALE
@@ -37,6 +36,18 @@ def resources_of(cgroup: Cgroup, qos: Qos, machine_memory: int) -> Resources:
         memory_limit=memory_limit,
         huge_pages=cgroup.huge_pages,
     )
+
+
+def _cpu_limit(cgroup: Cgroup) -> int:
+    return round(max(cgroup.quota or 0, 0) * MILLI / (cgroup.period or _PERIOD))
+
+
+def before_pinning(cgroup: Cgroup, qos: Qos) -> Cgroup:
+    """Pinning lowers the shares of one with exclusive CPUs and a fraction, but not its quota."""
+    limit = _cpu_limit(cgroup)
+    if qos is Qos.GUARANTEED and limit > MILLI and cgroup.shares == shares_for(limit % MILLI):
+        return replace(cgroup, shares=shares_for(limit))
+    return cgroup
 
 
 def cgroup_for(resources: Resources, qos: Qos, machine_memory: int) -> Cgroup:

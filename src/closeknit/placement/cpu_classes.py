@@ -5,17 +5,20 @@ from collections.abc import Iterator
 from closeknit.model import wording
 from closeknit.model.pod import Qos
 from closeknit.model.workload import NotPlacedError, Workload
+from closeknit.placement.permissions import may_use_cpu_class, not_listed
 from closeknit.placement.policy import Policy
 
 
 def class_of(policy: Policy, workload: Workload) -> str | None:
-    """None is the shared class. One that is not defined gives way to the default."""
+    """None is the shared class. One that is not defined, or is denied, gives way to the default."""
     if policy.classes is None or not policy.settings.pin_cpu:
         return None
     settings, asked = policy.classes.settings, workload.wishes.cpu_class
     if asked == "":
         return None
-    return asked if asked in settings.classes else settings.default_exclusive
+    if asked and asked in settings.classes and may_use_cpu_class(policy, workload.namespace, asked):
+        return asked
+    return settings.default_exclusive
 
 
 def check_class(policy: Policy, workload: Workload, has_exclusive_cpus: bool) -> None:
@@ -38,9 +41,13 @@ def unmet_class(policy: Policy, workload: Workload, has_exclusive_cpus: bool) ->
         yield f"Its CPU class {asked!r} is ignored: classes are not in use."
     elif not has_exclusive_cpus:
         yield f"Its CPU class {asked!r} is ignored: it has no exclusive CPUs."
-    elif asked not in policy.classes.settings.classes:
-        instead = class_of(policy, workload) or policy.classes.settings.shared
-        yield f"Its CPU class {asked!r} is no longer defined, so its CPUs are in {instead}."
+    elif (given := class_of(policy, workload)) != asked:
+        instead = f"its CPUs are in {given or policy.classes.settings.shared}"
+        if asked in policy.classes.settings.classes:
+            cause = not_listed(f"cpuClasses.{asked}", workload.namespace)
+            yield f"Its CPU class {asked!r} is denied, so {instead}: {cause}."
+        else:
+            yield f"Its CPU class {asked!r} is no longer defined, so {instead}."
 
 
 def is_about_class(note: str) -> bool:

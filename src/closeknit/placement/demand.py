@@ -12,6 +12,7 @@ from closeknit.model.wishes import HintKind
 from closeknit.model.workload import DeviceHint, Sharing, Workload
 from closeknit.placement.cpu_classes import class_of
 from closeknit.placement.memory_map import KINDS, ORDINARY
+from closeknit.placement.permissions import may_preserve, may_use_isolated, may_use_reserved
 from closeknit.placement.policy import Policy
 
 _USUAL_MEMORY = frozenset([MemoryKind.DRAM, MemoryKind.PMEM])
@@ -45,10 +46,12 @@ class Demand(Struct, frozen=True, kw_only=True):
 
 def demand_of(policy: Policy, workload: Workload) -> Demand:
     wishes, settings, cpu = workload.wishes, policy.settings, workload.resources.cpu
-    if wishes.preserve_cpus:
+    namespace = workload.namespace
+    if wishes.preserve_cpus and may_preserve(policy, namespace):
         return Demand(sharing=Sharing.PRESERVED, because="Its CPUs are left alone.")
-    if _said_or(wishes.reserved_cpus, policy.is_reserved_namespace(workload.namespace)):
-        reason = "it asks to" if wishes.reserved_cpus else f"it is in {workload.namespace}"
+    reserved = _said_or(wishes.reserved_cpus, policy.is_reserved_namespace(namespace))
+    if reserved and may_use_reserved(policy, namespace):
+        reason = "it asks to" if wishes.reserved_cpus else f"it is in {namespace}"
         because = f"It runs on the reserved CPUs, because {reason}."
         return Demand(sharing=Sharing.RESERVED, millicores=cpu, because=because)
     if cause := _why_shared(policy, workload):
@@ -65,7 +68,7 @@ def demand_of(policy: Policy, workload: Workload) -> Demand:
         sharing=Sharing.POOL if fraction else Sharing.NONE,
         exclusive=count,
         millicores=fraction,
-        isolated=isolated or wishes.isolation_required,
+        isolated=(isolated or wishes.isolation_required) and may_use_isolated(policy, namespace),
         full_cores=settings.full_cores_only or bool(whole_cores),
         cpu_class=cpu_class,
         priority=wishes.priority or settings.default_priority,

@@ -1,13 +1,12 @@
 """A configuration applied to a machine: all that stays the same from one decision to the next."""
 
-from fnmatch import fnmatchcase
 from itertools import islice
 
 from closeknit.model.errors import InputError
 from closeknit.model.idset import CpuSet
 from closeknit.model.machine import CoreKind, Machine
 from closeknit.model.pod import MILLI
-from closeknit.model.policy import PolicySettings, Priority
+from closeknit.model.policy import PolicySettings, Priority, covers
 from closeknit.model.power import PowerHardware
 from closeknit.placement.memory_map import MemoryMap
 from closeknit.placement.pools import build_pools
@@ -98,8 +97,7 @@ class Policy:
         return {Priority.HIGH: [(high - low).bits], Priority.LOW: [low.bits]} if low else {}
 
     def is_reserved_namespace(self, namespace: str) -> bool:
-        globs = self.settings.reserved_namespaces
-        return namespace == "kube-system" or any(fnmatchcase(namespace, glob) for glob in globs)
+        return namespace == "kube-system" or covers(self.settings.reserved_namespaces, namespace)
 
     def whole_cores(self, cpus: int) -> int:
         """Those of the CPUs whose siblings are all among them too."""

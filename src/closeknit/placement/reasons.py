@@ -10,6 +10,7 @@ from closeknit.model.workload import Placement, Sharing, Workload
 from closeknit.placement.cpu_classes import unmet_class
 from closeknit.placement.demand import Demand, hinted_cpus, leading_hints
 from closeknit.placement.ledger import Ledger
+from closeknit.placement.permissions import denied_cpus, may_use_isolated, not_listed
 from closeknit.placement.policy import Policy
 from closeknit.placement.pools import Pool
 from closeknit.placement.ranking import SHORTCOMINGS, Option, Rank
@@ -58,7 +59,7 @@ def unmet_wishes(
             yield f"Its CPUs {CpuSet(far)} are not near {_devices(workload)}."
         if far := placement.mems.bits & policy.memory.with_cpus & ~policy.memory.near(near):
             yield f"Its memory nodes {NodeSet(far)} are not near {_devices(workload)}."
-    if wishes.isolated_cpus and exclusive & ~policy.isolated.bits:
+    if wishes.isolated_cpus and demand.isolated and exclusive & ~policy.isolated.bits:
         yield "It asks for isolated CPUs, and too few are free."
     preferred = policy.by_priority.get(demand.priority, [-1])[0]
     if demand.priority in (Priority.HIGH, Priority.LOW) and (other := exclusive & ~preferred):
@@ -86,6 +87,7 @@ def beyond_turbo_room(ledger: Ledger, placement: Placement) -> Iterator[str]:
 
 
 def ignored_wishes(policy: Policy, workload: Workload, has_exclusive_cpus: bool) -> Iterator[str]:
+    yield from denied_cpus(policy, workload)
     yield from unmet_class(policy, workload, has_exclusive_cpus)
     yield from workload.wishes.ignored
     name = workload.wishes.scheduling_class
@@ -98,6 +100,8 @@ def why_not(ledger: Ledger, workload: Workload, demand: Demand) -> str:
     policy, wishes = ledger.policy, workload.wishes
     asked = wording.count(demand.exclusive, "exclusive CPU")
     if demand.exclusive and wishes.isolation_required:
+        if not may_use_isolated(policy, namespace := workload.namespace):
+            return f"it requires isolated CPUs, and {not_listed('isolatedCPUs', namespace)}"
         free = (policy.isolated.bits & ~ledger.taken).bit_count()
         if free < demand.exclusive:
             return f"it requires {asked} that are isolated CPUs, and {free} are free"

@@ -5,8 +5,10 @@ Only what needs no machine is checked here.
 
 import re
 
+from msgspec.structs import replace
+
 from closeknit.formats.annotations.annotation_text import glob
-from closeknit.formats.config import cpu_classes, scheduling_classes
+from closeknit.formats.config import allowed_namespaces, cpu_classes, scheduling_classes
 from closeknit.formats.config.config_sections import CPU_POLICY, KINDS, find_sections
 from closeknit.formats.duration import read_seconds
 from closeknit.formats.fields import Field, meant, shown
@@ -25,6 +27,7 @@ KEYS = (
     "colocatePods",
     "colocateNamespaces",
     "reservedPoolNamespaces",
+    allowed_namespaces.KEY,
     "availableResources",
     "reservedResources",
     "defaultCPUPriority",
@@ -90,7 +93,8 @@ def read_spec(field: Field) -> tuple[PolicySettings, list[str]]:
         pod_resource_api=field["agent"]["podResourceAPI"].flag(),
         http_endpoint=_endpoint(field["instrumentation"]["httpEndpoint"]),
     )
-    return settings, warnings
+    allowed = allowed_namespaces.read_limits(field, settings, warnings)
+    return replace(settings, allowed_namespaces=allowed), warnings
 
 
 def _on_unless_said(field: Field) -> bool:

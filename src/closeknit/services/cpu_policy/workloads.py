@@ -3,24 +3,19 @@
 from msgspec.structs import replace
 
 from closeknit.formats.annotations.wishes import read_stated_resources, read_wishes
-from closeknit.model.pod import CPU, MEMORY, Container, Pod, huge_pages_name
+from closeknit.model.pod import CPU, MEMORY, Container, Pod, Qos, huge_pages_name
 from closeknit.model.runtime import Cgroup, RuntimeContainer, RuntimePod
 from closeknit.model.workload import Placed, Resources, Workload
 from closeknit.placement import cgroups
+from closeknit.placement.permissions import with_allowed_scheduling
 from closeknit.placement.pinning import shares_of
 from closeknit.placement.policy import Policy
 
 
 def workload_of(policy: Policy, container: RuntimeContainer) -> Workload:
     """It has no hints yet."""
-    pod, memory = container.pod, policy.memory.total_bytes
-    resources = cgroups.resources_of(container.cgroup, pod.qos, memory)
-    # A pod's author can write this annotation, so it may sharpen the estimates but not contradict.
-    stated = read_stated_resources(pod.annotations, container.name)
-    if stated and resources == cgroups.resources_of(
-        cgroups.cgroup_for(stated, pod.qos, memory), pod.qos, memory
-    ):
-        resources = stated
+    pod = container.pod
+    wishes = read_wishes(pod.annotations, container.name)
     return Workload(
         id=container.id,
         name=container.name,
@@ -29,18 +24,32 @@ def workload_of(policy: Policy, container: RuntimeContainer) -> Workload:
         pod_uid=pod.uid or pod.id,
         namespace=pod.namespace,
         qos=pod.qos,
-        resources=resources,
+        resources=_asked_by(container, policy.memory.total_bytes),
         cgroup=container.cgroup,
         labels=container.labels,
         pod_labels=pod.labels,
-        wishes=read_wishes(pod.annotations, container.name),
+        wishes=with_allowed_scheduling(policy, pod.namespace, wishes),
         gpus=_cards(container),
     )
 
 
+def _asked_by(container: RuntimeContainer, machine_memory: int) -> Resources:
+    """A pod's author can state its resources, which may only sharpen the one that is estimated."""
+    qos = container.pod.qos
+    shown = cgroups.resources_of(container.cgroup, qos, machine_memory)
+    stated = read_stated_resources(container.pod.annotations, container.name)
+    if stated is None or qos is not Qos.BURSTABLE:
+        return shown
+    implied = cgroups.cgroup_for(stated, qos, machine_memory)
+    if cgroups.resources_of(implied, qos, machine_memory) != shown:
+        return shown
+    return replace(shown, memory=min(stated.memory, shown.memory_limit or machine_memory))
+
+
 def found_running(policy: Policy, container: RuntimeContainer, record: Placed | None) -> Workload:
     """The runtime reports the shares that we set, so only our record has the kubelet's."""
-    workload = workload_of(policy, container)
+    cgroup = cgroups.before_pinning(container.cgroup, container.pod.qos)
+    workload = workload_of(policy, replace(container, cgroup=cgroup))
     if record is None:
         return workload
     now, then = container.cgroup, record.workload.cgroup
@@ -88,11 +97,11 @@ def workloads_of_pod(policy: Policy, pod: Pod) -> dict[str, Workload]:
 
 
 def _resources(policy: Policy, pod: Pod, container: Container) -> Resources:
-    """A container with no limit of its own is given its pod's."""
+    """A container with no limit of its own is given its pod's, also as a missing CPU request."""
     requests, limits = container.requests, {**pod.pod_limits, **container.limits}
     pages = {size: limits.get(huge_pages_name(size), 0) for size in policy.memory.page_sizes}
     return Resources(
-        cpu=requests.get(CPU, 0),
+        cpu=requests.get(CPU, limits.get(CPU, 0)),
         cpu_limit=limits.get(CPU, 0),
         memory=requests.get(MEMORY, 0),
         memory_limit=limits.get(MEMORY, 0),
