@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from closeknit.gpu.allocation import prefer
 from closeknit.gpu.locality import closest
 from closeknit.gpu.settings import Policy
+from closeknit.kubelet.device_plugin.messages import take_choice
+from closeknit.kubelet.proto import device_plugin_pb2 as pb
 from closeknit.model.devices import Choice, Device, Resource
 from closeknit.model.idset import NodeSet
 
@@ -85,6 +87,28 @@ def test_every_answer_is_whole_and_as_distinct_as_can_be(policy, data):
     assert set(must) <= set(chosen) <= set(available)
     if policy is not Policy.PACKED:
         assert len(cards(chosen)) == min(len(cards(available)), len(cards(must)) + size - len(must))
+
+
+SHARES = st.builds("card{}-{}".format, st.sampled_from([0, 1, 10, 11, 111]), st.integers(0, 100))
+STRANGERS = st.sampled_from(["all", "card1-07", "card1", "card1-2-3", "", "x" * 200, "kört1-2"])
+
+
+@given(
+    st.sampled_from(Policy),
+    st.lists(SHARES, unique=True),
+    st.lists(STRANGERS, max_size=1),
+    st.integers(0, 1),
+    st.sampled_from([1, 2, 5, 48]),
+)
+def test_ids_as_they_arrive_get_the_answer_of_a_plain_list(policy, ours, odd, held, size):
+    resource = Resource("i915", tuple(device(card, 101, card % 2) for card in (0, 1, 10, 111)))
+    asked = pb.ContainerPreferredAllocationRequest(
+        available_ids=odd + ours, must_include_ids=ours[:held], allocation_size=size
+    )
+    asked.MergeFromString(b"\x7a\x011")  # a field of some later kubelet
+    arrived, plain = take_choice(asked), Choice(odd + ours, ours[:held], size)
+    assert prefer(policy, resource, arrived) == prefer(policy, resource, plain)
+    assert (list(arrived.available), arrived.must_include) == (odd + ours, ours[:held])
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 2)] * 3), min_size=2, max_size=7), st.data())

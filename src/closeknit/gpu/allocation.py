@@ -1,48 +1,32 @@
 """The allocation policies: which of the free IDs a container should get."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from itertools import filterfalse, groupby, islice
+from collections.abc import Callable
+from itertools import groupby, islice
 
 from closeknit.gpu.locality import closest
 from closeknit.gpu.settings import Policy
+from closeknit.gpu.shares import count_by_gpu, free_shares
 from closeknit.model.devices import Choice, Resource
 
 
 def prefer(policy: Policy, resource: Resource, choice: Choice, distinct: bool = False) -> list[str]:
     """Return the must-include IDs and the best of the rest; fewer than asked if few are free."""
     must = dict.fromkeys(choice.must_include)
-    # Thousands of IDs may be free, but few are busy, so it is those that are counted.
-    busy = resource.ids.difference(choice.available).union(must)
-    free = Counter({gpu: len(device.ids) for gpu, device in enumerate(resource.devices)})
-    free -= _count_by_gpu(resource, busy)
-    if policy is Policy.NONE:
-        free = Counter({gpu: free[gpu] for gpu in _as_first_named(resource, choice, set(free))})
-    picker = _Picker(policy, resource, free, held=_count_by_gpu(resource, must))
+    shares = free_shares(resource, choice)
+    # `none` follows the kubelet's own order, which is random, and so spreads pods for free.
+    order = shares.counts if policy is Policy.NONE else sorted(shares.counts)
+    free = Counter({gpu: shares.counts[gpu] for gpu in order})
+    picker = _Picker(policy, resource, free, held=count_by_gpu(resource, must))
     wanted = min(choice.size - len(must), free.total())
     taken = (
         picker.pack(wanted) if policy is Policy.PACKED and not distinct else picker.spread(wanted)
     )
     chosen = list(must)
-    for gpu, shares in taken.items():
-        chosen += islice(filterfalse(busy.__contains__, resource.devices[gpu].ids), shares)
+    for gpu, count in taken.items():
+        device = resource.devices[gpu]
+        chosen += islice(filter(shares.of(device).__contains__, device.ids), count)
     return chosen
-
-
-def _as_first_named(resource: Resource, choice: Choice, gpus: set[int]) -> Iterator[int]:
-    """`none` follows the kubelet's own order, which is random, and so spreads pods for free."""
-    for gpu in map(resource.positions.get, choice.available):
-        if not gpus:
-            return
-        if gpu in gpus:
-            gpus.remove(gpu)
-            yield gpu
-
-
-def _count_by_gpu(resource: Resource, ids: Iterable[str]) -> Counter[int]:
-    """Count by position in the resource. IDs of a GPU that has just gone are left out."""
-    counts = Counter(map(resource.positions.get, ids))
-    return Counter({gpu: shares for gpu, shares in counts.items() if gpu is not None})
 
 
 class _Picker:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from closeknit.gpu.pools import driver_of, pool_of
 from closeknit.gpu.settings import CDI_KIND, NAMESPACE, ByPath, GpuSettings, Monitoring
+from closeknit.gpu.shares import share_ids
 from closeknit.gpu.verdicts import Verdict
 from closeknit.model.devices import Device, Grant, Resource
 from closeknit.model.gpu import Gpu
@@ -53,7 +54,7 @@ def _device(gpu: Gpu, shares: int, settings: GpuSettings, by_path_folder: str | 
     }.get(settings.by_path, ())
     return Device(
         name=gpu.card or gpu.key,
-        ids=tuple([f"{gpu.card}-{share}" for share in range(shares)]),
+        ids=share_ids(gpu.card or gpu.key, shares),
         nodes=tuple(settings.path_prefix + node for node in gpu.nodes),
         mounts=tuple(settings.path_prefix + mount for mount in mounts),
         numa=NodeSet.of(() if gpu.numa_node is None else [gpu.numa_node]),

@@ -8,6 +8,7 @@ from msgspec import Struct
 from closeknit.gpu.fractions.portions import Portion, portions_of
 from closeknit.gpu.pools import full_name
 from closeknit.gpu.settings import GpuSettings
+from closeknit.gpu.shares import card_of
 from closeknit.model.devices import Resource
 from closeknit.model.gpu import Gpu
 from closeknit.model.gpu_claim import ClaimKey, Orders
@@ -53,7 +54,7 @@ class Stock(Struct, frozen=True, dict=True):
         return len({(gpu.driver, gpu.tiles, gpu.memory_bytes) for gpu in self.gpus}) < 2
 
     def gpu_of(self, device_id: str) -> Gpu | None:
-        return self.by_card.get(device_id.rpartition("-")[0])
+        return self.by_card.get(card_of(device_id))
 
     def portions(self, container: Container, resource: str) -> list[Portion]:
         portions = portions_of(container, resource, self.resources)

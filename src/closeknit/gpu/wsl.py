@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from closeknit.gpu.settings import GpuSettings
+from closeknit.gpu.shares import card_of, share_ids
 from closeknit.model.devices import Device, Grant, NotGrantedError, Resource
 
 RESOURCE = "dxg"
@@ -16,7 +17,7 @@ def build_resource(indices: Sequence[int], settings: GpuSettings) -> Resource:
     devices = (
         Device(
             name=f"card{index}",
-            ids=tuple([f"card{index}-{share}" for share in range(settings.shares)]),
+            ids=share_ids(f"card{index}", settings.shares),
             nodes=(_NODE,),
             mounts=(_LIBRARIES,),
         )
@@ -26,7 +27,7 @@ def build_resource(indices: Sequence[int], settings: GpuSettings) -> Resource:
 
 
 def with_mask(ids: Sequence[str], grant: Grant, settings: GpuSettings) -> Grant:
-    indices = sorted({int(id_.removeprefix("card").partition("-")[0]) for id_ in ids})
+    indices = sorted({int(card_of(id_).removeprefix("card")) for id_ in ids})
     if settings.distinct and len(indices) < len(ids):
         raise NotGrantedError(
             f"The container asks for {len(ids)} distinct GPUs, but was given shares of only "

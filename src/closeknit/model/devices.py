@@ -1,10 +1,10 @@
 """What a device plugin offers and grants, for any kind of device."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from closeknit.model.errors import CloseknitError
 from closeknit.model.idset import EMPTY, NodeSet
@@ -47,9 +47,7 @@ class Grant(Struct, frozen=True):
     mounts: tuple[str, ...]
     cdi_names: tuple[str, ...]
     env: dict[str, str]
-    folders: dict[str, str] = field(
-        default_factory=dict
-    )  # read-only too: path in the container -> path on the host
+    folders: dict[str, str] = {}  # read-only too: path in the container -> path on the host
 
     @staticmethod
     def of(devices: Iterable[Device]) -> "Grant":
@@ -61,6 +59,33 @@ class Grant(Struct, frozen=True):
             cdi_names=tuple({f"{d.cdi_kind}={d.name}": None for d in devices if d.cdi_kind}),
             env={},
         )
+
+
+class PackedIds(Sequence[str]):
+    """IDs in the form in which they arrive. Thousands can be counted so without a string for each.
+
+    In `packed`, each ID follows the separator and its length, as a varint.
+    """
+
+    SEPARATOR = b"\n"
+
+    def __init__(self, packed: bytes, ids: Sequence[str]) -> None:
+        """`ids` are the same ones, and are not read until someone asks for them."""
+        self.packed = packed
+        self._ids = ids
+
+    @cached_property
+    def _unpacked(self) -> Sequence[str]:
+        return self._ids[:]
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._unpacked)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self._unpacked[index]
 
 
 class Choice(Struct, frozen=True):

@@ -11,7 +11,7 @@ from grpclib.exceptions import GRPCError
 from grpclib.server import Stream
 from msgspec import Struct, field
 
-from closeknit.kubelet.device_plugin import api
+from closeknit.kubelet.device_plugin import api, messages
 from closeknit.kubelet.proto import device_plugin_pb2 as pb
 from closeknit.model.devices import (
     AfterAllocate,
@@ -111,8 +111,9 @@ class Handlers:
         await stream.recv_message()
         while True:
             changed.clear()
-            await stream.send_message(listing := self._listing)
-            if not listing.devices:
+            listing = self._listing
+            await stream.send_message(pb.ListAndWatchResponse.FromString(listing))
+            if not listing:
                 return
             await changed.wait()
 
@@ -124,10 +125,7 @@ class Handlers:
     ) -> pb.PreferredAllocationResponse:
         reply = pb.PreferredAllocationResponse()
         for asked in request.containers:
-            choice = Choice(
-                asked.available_ids[:], asked.must_include_ids[:], asked.allocation_size
-            )
-            reply.containers.add(ids=await self._prefer(choice))
+            reply.containers.add(ids=await self._prefer(messages.take_choice(asked)))
         return reply
 
     async def _prefer(self, choice: Choice) -> Sequence[str]:
@@ -153,7 +151,7 @@ class Handlers:
                     log.warning("%s", error)
                     raise GRPCError(Status.UNKNOWN, str(error)) from None
             log.debug("%s: allocated %s: %s", self.resource.name, asked.ids, grant.nodes)
-            _fill(reply.containers.add(), grant)
+            messages.fill_grant(reply.containers.add(), grant)
         return reply
 
     def _usable_device(self, device_id: str) -> Device:
@@ -166,33 +164,12 @@ class Handlers:
         raise GRPCError(Status.UNKNOWN, message)
 
 
-def _listing(resource: Resource) -> pb.ListAndWatchResponse:
-    listing = pb.ListAndWatchResponse()
-    add = listing.devices.add
-    for device in resource.devices:
-        health = api.HEALTHY if device.healthy else api.UNHEALTHY
-        # The kubelet takes an empty topology for "fits on no node", and none for "fits anywhere".
-        nodes = [pb.NUMANode(id=node) for node in device.numa]
-        topology = pb.TopologyInfo(nodes=nodes) if nodes else None
-        for device_id in device.ids:
-            add(id=device_id, health=health, topology=topology)
-    if listing.ByteSize() > api.MAX_MESSAGE_BYTES:
+def _listing(resource: Resource) -> bytes:
+    listing = messages.encode_list(resource.devices)
+    if len(listing) > api.MAX_MESSAGE_BYTES:
         log.warning(
             "%s: the kubelet will refuse a list of %d devices, which is over 4 MiB: share less",
             resource.name,
-            len(listing.devices),
+            sum(len(device.ids) for device in resource.devices),
         )
     return listing
-
-
-def _fill(reply: pb.ContainerAllocateResponse, grant: Grant) -> None:
-    for node in grant.nodes:
-        reply.devices.add(container_path=node, host_path=node, permissions="rw")
-    for mount in grant.mounts:
-        reply.mounts.add(container_path=mount, host_path=mount, read_only=True)
-    for inside, outside in grant.folders.items():
-        reply.mounts.add(container_path=inside, host_path=outside, read_only=True)
-    for name in grant.cdi_names:
-        reply.cdi_devices.add(name=name)
-    for name, value in grant.env.items():
-        reply.envs[name] = value
