@@ -42,3 +42,7 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'closeknit' has no attribute {name!r}")
     return getattr(import_module(f"closeknit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -5,28 +5,33 @@ from pathlib import Path
 import click
 
 from closeknit.cli import restore
-from closeknit.cli.common import Command, show
+from closeknit.cli.common import Command, Exit, show, state_dir_option
 from closeknit.cli.options.daemon import kubeconfig_option
-from closeknit.model import node_paths, wording
+from closeknit.model import wording
 from closeknit.model.errors import InputError
 
 
-@click.command("cleanup", cls=Command)
-@click.option("--root", default="/", show_default=True, metavar="ROOT", help="The node.")
+@click.command(
+    "cleanup",
+    cls=Command,
+    statuses={
+        Exit.YES: "All is removed and put back.",
+        Exit.NO: "A setting would not go back.",
+        Exit.BAD_INPUT: "Bad input, or the API server refuses or does not answer.",
+    },
+    examples=["closeknit cleanup --node-name worker-1 --kubeconfig admin.conf --report"],
+)
+@restore.folder_root_option
 @click.option(
     "--node-name",
     envvar="NODE_NAME",
     show_envvar=True,
     required=True,
     metavar="NAME",
-    help="This node.",
+    help="This node's name in the cluster.",
 )
 @kubeconfig_option
-@click.option(
-    "--state-dir",
-    metavar="DIR",
-    help=f"The CPU policy's state. By default {node_paths.POLICY_STATE_DIR} in the root.",
-)
+@state_dir_option
 @click.option("--feature-file", metavar="PATH", help="Delete this file of labels for NFD.")
 @click.option("--report", is_flag=True, help="Delete the node's NodeResourceTopology.")
 @click.pass_context

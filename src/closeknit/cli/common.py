@@ -1,13 +1,17 @@
 """What the commands share: options, exit statuses and the way errors are shown."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from typing import Any
 
 import click
 
-from closeknit.model import wording
+from closeknit.cli.terminal import streams
+from closeknit.cli.terminal.help import Context
+from closeknit.model import node_paths, wording
 from closeknit.model.errors import CloseknitError
 
 
@@ -19,13 +23,40 @@ class Exit(IntEnum):
 
 
 class Command(click.Command):
-    """Shows our own errors as one line, with no traceback."""
+    """Shows our own errors as one line, with no traceback, and has more sections of help."""
 
+    context_class = Context
     error_status = Exit.BAD_INPUT
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        examples: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
+        statuses: Mapping[int, str] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(name, context_settings={"help_option_names": ["-h", "--help"]}, **options)
+        self.examples, self.variables, self.statuses = examples, variables or {}, statuses or {}
 
     def get_short_help_str(self, limit: int = 45) -> str:
         """Wrapped rather than cut off."""
         return super().get_short_help_str(max(limit, 200))
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        statuses = {str(status): meaning for status, meaning in self.statuses.items()}
+        for title, rows in (("Environment", self.variables), ("Exit status", statuses)):
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(list(rows.items()))
+        if self.examples:
+            with formatter.section("Examples"):  # never folded, so that they can be pasted
+                formatter.write("".join(f"  {example}\n" for example in self.examples))
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        streams.guard(self.error_status)
+        return super().main(*arguments, **options)
 
     def invoke(self, ctx: click.Context) -> None:
         try:
@@ -33,6 +64,8 @@ class Command(click.Command):
         except CloseknitError as error:
             note(f"Error: {error}")
             ctx.exit(self.error_status)
+        except KeyboardInterrupt:
+            streams.die_by(signal.SIGINT)
 
 
 def show(lines: Iterable[str]) -> None:
@@ -62,7 +95,6 @@ def pods_argument(required: bool) -> Callable[[Callable[..., None]], Callable[..
         metavar="POD..." if required else "[POD...]",
         nargs=-1,
         required=required,
-        type=click.Path(allow_dash=True, readable=False),
     )
 
 
@@ -72,6 +104,12 @@ root_option = click.option(
     show_default=True,
     metavar="ROOT",
     help="The node: a folder, a snapshot archive, or sample:NAME (laptop, mixed, flex, server).",
+)
+
+state_dir_option = click.option(
+    "--state-dir",
+    metavar="DIR",
+    help=f"The CPU policy's state. By default {node_paths.POLICY_STATE_DIR} in the root.",
 )
 
 output_option = click.option(

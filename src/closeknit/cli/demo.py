@@ -5,9 +5,16 @@ import click
 from closeknit.cli.common import Command
 
 
-@click.command("demo", cls=Command)
+@click.command(
+    "demo",
+    cls=Command,
+    examples=["closeknit demo"],
+)
 def command() -> None:
-    """See it work on a sample machine. Needs no root, cluster or GPU."""
+    """See it work on a sample machine. Needs no root, cluster or GPU.
+
+    It runs the real agent against a stand-in kubelet and runtime, in a temporary folder.
+    """
     from closeknit.render.console import draw
     from closeknit.render.demo import demo_screen
     from closeknit.standins.demo import run_demo

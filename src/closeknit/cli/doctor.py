@@ -2,19 +2,36 @@
 
 import click
 
-from closeknit.cli.common import Command, Exit, noting, output_option, root_option, show
+from closeknit.cli.common import (
+    Command,
+    Exit,
+    noting,
+    output_option,
+    root_option,
+    show,
+    state_dir_option,
+)
 from closeknit.cli.options.kubelet import kubelet_options
 from closeknit.model import node_paths
 from closeknit.model.node_paths import KubeletPaths
 
-_PATH = click.Path(readable=False)
 
-
-@click.command("doctor", cls=Command)
+@click.command(
+    "doctor",
+    cls=Command,
+    statuses={
+        Exit.YES: "Fine, or only warnings.",
+        Exit.NO: "A problem was found.",
+        Exit.BAD_INPUT: "Bad input.",
+    },
+    examples=[
+        "closeknit doctor --config agent.yaml",
+        "closeknit doctor --root node.tar.xz -o json",
+    ],
+)
 @root_option
 @click.option(
     "--config",
-    type=_PATH,
     metavar="FILE",
     help="The agent's configuration, a TopologyAwarePolicy or a GpuDevicePlugin.",
 )
@@ -22,16 +39,10 @@ _PATH = click.Path(readable=False)
 @kubelet_options
 @click.option(
     "--nri-socket",
-    type=_PATH,
     metavar="SOCKET",
     help=f"The runtime's NRI socket. By default as it is configured, or {node_paths.NRI_SOCKET}.",
 )
-@click.option(
-    "--state-dir",
-    type=_PATH,
-    metavar="DIR",
-    help=f"The daemon's state. By default {node_paths.POLICY_STATE_DIR} in the root.",
-)
+@state_dir_option
 def command(
     root: str,
     config: str | None,
@@ -42,7 +53,7 @@ def command(
 ) -> None:
     """Say why a GPU, a pin or a class is missing, and the cure.
 
-    It changes nothing. Exit status: 0 fine or only warnings, 1 a problem found, 2 bad input.
+    It changes nothing. Run it as root on the node, or anywhere on a snapshot.
     """
     from closeknit.host.root import open_root
     from closeknit.host.user_files import read_user_file

@@ -27,13 +27,29 @@ if TYPE_CHECKING:
 _MANAGERS = click.Choice(["none", "static"], case_sensitive=False)
 
 
-@click.command("explain", cls=Command)
+@click.command(
+    "explain",
+    cls=Command,
+    statuses={
+        Exit.YES: "All are admitted.",
+        Exit.NO: "One is refused.",
+        Exit.BAD_INPUT: "Bad input.",
+        Exit.NOT_CERTAIN: "Not certain.",
+    },
+    examples=[
+        "closeknit explain pod.yaml",
+        "closeknit explain pod.yaml --root node.tar.xz --policy restricted",
+        "closeknit explain deployment.yaml --node worker-1 --replicas 8",
+    ],
+)
 @pods_argument(required=True)
 @root_option
 @click.option("--node", metavar="NAME", help="Go by what this node of the cluster has published.")
-@click.option("--all-nodes", is_flag=True, help="The same for every node, with each pod alone.")
+@click.option("--all-nodes", is_flag=True, help="Ask about every node, with each pod alone.")
 @click.option(
-    "--kubeconfig", metavar="FILE", help="For those two. By default $KUBECONFIG, or ~/.kube/config."
+    "--kubeconfig",
+    metavar="FILE",
+    help="For --node and --all-nodes. By default $KUBECONFIG, ~/.kube/config or the pod's account.",
 )
 @output_option
 @click.option(
@@ -47,16 +63,24 @@ _MANAGERS = click.Choice(["none", "static"], case_sensitive=False)
     type=click.Choice([*map(str, TopologyPolicy)]),
     help="What if this were the Topology Manager's policy?",
 )
-@click.option("--scope", type=click.Choice([*map(str, Scope)]), help="... its scope?")
+@click.option("--scope", type=click.Choice([*map(str, Scope)]), help="What if this were its scope?")
 @click.option(
     "--prefer-closest/--no-prefer-closest",
     default=None,
-    help="... its option prefer-closest-numa-nodes?",
+    help="What if its option prefer-closest-numa-nodes were on, or off?",
 )
-@click.option("--cpu-manager", type=_MANAGERS, help="... the CPU manager's policy?")
-@click.option("--cpu-options", metavar="NAME,...", help="... all of its options? Empty for none.")
-@click.option("--reserved-cpus", metavar="LIST", help="... the reserved CPUs, such as 0,32?")
-@click.option("--memory-manager", type=_MANAGERS, help="... the memory manager's policy?")
+@click.option("--cpu-manager", type=_MANAGERS, help="What if this were the CPU manager's policy?")
+@click.option(
+    "--cpu-options",
+    metavar="NAME,...",
+    help=f"What if these were all of its options? Empty for none, or of: {', '.join(CpuOption)}.",
+)
+@click.option(
+    "--reserved-cpus", metavar="LIST", help="What if these CPUs were reserved? Such as 0,32."
+)
+@click.option(
+    "--memory-manager", type=_MANAGERS, help="What if this were the memory manager's policy?"
+)
 @click.option(
     "--device-hints",
     type=click.Choice(["all-nodes", "device-nodes"]),
@@ -75,7 +99,7 @@ def command(
     """Say what the kubelet will do with these pods, and why.
 
     POD is a file or folder of manifests, or - for standard input. Pods are admitted in the order
-    given. Exit status: 0 all admitted, 1 one is refused, 2 bad input, 3 not certain.
+    given. Each "what if" option is by default as the node's kubelet has it.
     """
     if _asks_cluster(root, paths, replicas, options):
         _from_cluster(files, output, replicas, options)

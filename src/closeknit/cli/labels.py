@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from closeknit.cli.common import Command, note, output_option, root_option
-from closeknit.cli.options.label_variables import label_settings
+from closeknit.cli.options.label_variables import LABEL_VARIABLES, label_settings
 from closeknit.formats.system import feature_file as feature_file_format
 from closeknit.host.root import Root, open_root
 from closeknit.model import node_paths
@@ -14,25 +14,25 @@ from closeknit.queries.labels import read_labels
 from closeknit.render.json_output import to_json
 
 
-@click.command("labels", cls=Command)
+@click.command(
+    "labels",
+    cls=Command,
+    variables=LABEL_VARIABLES,
+    examples=["closeknit labels --root sample:mixed", "closeknit labels --feature-file"],
+)
 @root_option
 @output_option
 @click.option(
     "--feature-file",
     type=click.Path(dir_okay=False, path_type=Path),
+    metavar="[FILE]",
     is_flag=False,
     flag_value=node_paths.FEATURE_FILE,
     help="Keep running, keep this file of Node Feature Discovery current, and remove it on exit. "
     f"Without a value: {node_paths.FEATURE_FILE}",
 )
 def command(root: str, output: str, feature_file: Path | None) -> None:
-    """Print the node's GPU labels, one name=value a line.
-
-    \b
-    GPU_MEMORY_OVERRIDE     bytes for each GPU whose memory cannot be read
-    GPU_MEMORY_RESERVED     bytes to take off each GPU whose memory was read
-    GPU_PCI_GROUPING_LEVEL  how many leading parts of a PCI path make a group in pci-groups
-    """
+    """Print the node's GPU labels, one name=value a line."""
     if feature_file is None:
         print_labels(open_root(root), output)
         return

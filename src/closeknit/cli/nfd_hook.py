@@ -6,6 +6,7 @@ import click
 
 from closeknit.cli.common import Command, Exit
 from closeknit.cli.labels import print_labels
+from closeknit.cli.options.label_variables import LABEL_VARIABLES
 from closeknit.host.root import Root
 from closeknit.model.errors import InputError
 
@@ -14,10 +15,21 @@ class _Hook(Command):
     error_status = Exit.NO  # as Intel's hook
 
 
-@click.command("intel-gpu-nfdhook", cls=_Hook)
+@click.command(
+    "intel-gpu-nfdhook",
+    cls=_Hook,
+    variables=LABEL_VARIABLES,
+    statuses={
+        Exit.YES: "The labels were printed.",
+        Exit.NO: "The folder cannot be read.",
+        Exit.BAD_INPUT: "Bad usage.",
+    },
+    examples=["intel-gpu-nfdhook --sysfs-dir /sys"],
+)
 @click.option(
     "--sysfs-dir",
     type=click.Path(path_type=Path),
+    metavar="DIR",
     default="/host-sys",
     show_default=True,
     help="Where the host's /sys is mounted.",

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from closeknit import __version__
+from closeknit.cli.options.daemon import DAEMON_STATUSES
 from closeknit.cli.options.go_flags import KLOG_FLAGS, Flag, GoCommand, start_klog
 from closeknit.formats.config.policy_config import decode_policy
 from closeknit.host.atomic import replace_file
@@ -31,27 +32,43 @@ log = logging.getLogger(__name__)
 _POD_RESOURCES = f"{node_paths.KUBELET_DIR}/{node_paths.POD_RESOURCES_SOCKET}"
 FLAGS = (
     Flag("config-file", "", "A TopologyAwarePolicy, reloaded when it changes. Else the cluster's."),
-    Flag("host-root", "", "Where the node's /sys, /proc and /dev are."),
+    Flag("host-root", "", "Where the node's /sys, /proc and /dev are. [default: /]"),
     Flag("root", "", "The same, under the name that the other commands use."),
     Flag("nri-socket", node_paths.NRI_SOCKET, "The runtime's NRI socket."),
     Flag("nri-plugin-name", "resource-manager", "The name to register under."),
     Flag("nri-plugin-index", "90", "Two digits: plugins are called in this order."),
     Flag(
-        "state-dir", node_paths.POLICY_STATE_DIR, "State. It must have this path on the host too."
+        "state-dir",
+        node_paths.POLICY_STATE_DIR,
+        "The placements. It must have this path on the host too.",
     ),
     Flag("pod-resources-socket", _POD_RESOURCES, "For hints, with agent.podResourceAPI."),
     Flag("pid-file", "", "A file to hold the process id."),
     Flag("config-namespace", "kube-system", "Where the TopologyAwarePolicy objects are."),
     Flag("config-group-label", "config.nri/group", "The node label that names its group."),
-    Flag("kubeconfig", "", "By default $KUBECONFIG, or the pod's service account."),
+    Flag("kubeconfig", "", "The API server. [default: $KUBECONFIG, or the pod's service account]"),
     Flag("metrics-interval", ""),
     *KLOG_FLAGS,
 )
 
 
-@click.command("nri-policy", cls=GoCommand, flags=FLAGS)
+@click.command(
+    "nri-policy",
+    cls=GoCommand,
+    flags=FLAGS,
+    variables={"NODE_NAME": "This node's name. Needed without -config-file."},
+    statuses=DAEMON_STATUSES,
+    examples=[
+        "closeknit nri-policy --config-file policy.yaml",
+        "closeknit nri-policy --host-root /host --config-namespace kube-system",
+    ],
+)
 def command(flags: Mapping[str, Any], rest: list[str]) -> None:
-    """Place containers on CPUs and memory, with the flags of the topology-aware NRI plugin."""
+    """Place containers on CPUs and memory, with the flags of the topology-aware NRI plugin.
+
+    A flag takes one dash or two. SIGUSR1 switches debug logging, and the word `version` after the
+    flags prints the version.
+    """
     if rest == ["version"]:
         click.echo(f"closeknit {__version__}")
         return

@@ -10,36 +10,43 @@ from closeknit.cli.common import (
     pods_argument,
     root_option,
     show,
+    state_dir_option,
 )
-from closeknit.model import node_paths
+from closeknit.cli.options.label_variables import LABEL_VARIABLES, label_settings
 
 
-@click.command("plan", cls=Command)
+@click.command(
+    "plan",
+    cls=Command,
+    variables=LABEL_VARIABLES,
+    statuses={
+        Exit.YES: "All are placed.",
+        Exit.NO: "One is not placed.",
+        Exit.BAD_INPUT: "Bad input.",
+    },
+    examples=[
+        "closeknit plan --config agent.yaml",
+        "closeknit plan pod.yaml --config agent.yaml --root sample:server -o svg",
+    ],
+)
 @pods_argument(required=False)
 @click.option(
     "--config",
     required=True,
-    type=click.Path(readable=False),
     metavar="FILE",
     help="A TopologyAwarePolicy, or the agent's configuration.",
 )
 @root_option
 @drawing_output_option
-@click.option(
-    "--state-dir",
-    type=click.Path(readable=False),
-    metavar="DIR",
-    help=f"The daemon's state. By default {node_paths.POLICY_STATE_DIR} in the root.",
-)
+@state_dir_option
 def command(
     files: tuple[str, ...], config: str, root: str, output: str, state_dir: str | None
 ) -> None:
     """Say where closeknit's own policy will place these pods, and why.
 
     POD is a file or folder of manifests, or - for standard input. With none, the configuration is
-    checked against the machine. Exit status: 0 all placed, 1 one is not, 2 bad input.
+    checked against the machine.
     """
-    from closeknit.cli.options.label_variables import label_settings
     from closeknit.host.root import open_root
     from closeknit.host.user_files import read_user_file
     from closeknit.queries.plan import make_plan

@@ -5,31 +5,37 @@ from collections.abc import Iterator
 import click
 from msgspec.structs import replace
 
-from closeknit.cli.common import Command, Exit, noting, show
-from closeknit.model import node_paths, wording
+from closeknit.cli.common import Command, Exit, noting, show, state_dir_option
+from closeknit.model import wording
 from closeknit.model.idset import EMPTY, CpuSet
 from closeknit.model.power import Discrepancy
 
-
-@click.command("restore", cls=Command)
-@click.option(
+folder_root_option = click.option(
     "--root",
     default="/",
     show_default=True,
-    metavar="ROOT",
+    metavar="DIR",
     help="The node: the folder that holds its sys/ and dev/.",
 )
-@click.option(
-    "--state-dir",
-    metavar="DIR",
-    help=f"The daemon's state. By default {node_paths.POLICY_STATE_DIR} in the root.",
+
+
+@click.command(
+    "restore",
+    cls=Command,
+    statuses={
+        Exit.YES: "All is put back, or nothing had been changed.",
+        Exit.NO: "A setting would not go back. Its original stays recorded, so run this again.",
+        Exit.BAD_INPUT: "Bad input.",
+    },
+    examples=["closeknit restore"],
 )
+@folder_root_option
+@state_dir_option
 @click.pass_context
 def command(ctx: click.Context, root: str, state_dir: str | None) -> None:
     """Put back the frequency, idle and turbo settings that CPU classes changed.
 
-    For uninstalling. Stop the CPU policy first, or it will set them again. The exit status is 1
-    if a setting would not go back; its original stays recorded, so this can be run again.
+    For uninstalling. Stop the CPU policy first, or it will set them again.
     """
     from closeknit.queries.restore import restore_power
 

@@ -6,12 +6,22 @@ import click
 
 from closeknit import __version__
 from closeknit.cli.common import Command
-from closeknit.cli.options.daemon import http_option, kubeconfig_option, log_format_option
+from closeknit.cli.options.daemon import (
+    DAEMON_STATUSES,
+    http_option,
+    kubeconfig_option,
+    log_format_option,
+)
 
 log = logging.getLogger(__name__)
 
 
-@click.command("scheduler", cls=Command)
+@click.command(
+    "scheduler",
+    cls=Command,
+    statuses=DAEMON_STATUSES,
+    examples=["closeknit scheduler --http :8891"],
+)
 @click.option(
     "--listen",
     default="127.0.0.1:8892",
@@ -23,7 +33,10 @@ log = logging.getLogger(__name__)
 @http_option
 @log_format_option
 def command(listen: str, kubeconfig: str | None, http: str | None, log_format: str) -> None:
-    """Keep kube-scheduler from sending a pod to a node that will refuse it."""
+    """Keep kube-scheduler from sending a pod to a node that will refuse it.
+
+    It is an extender that runs beside kube-scheduler, and goes by what `agent --report` publishes.
+    """
     from closeknit.services.daemon import run_daemon
     from closeknit.services.monitoring.logs import start_logging
     from closeknit.services.scheduler.service import scheduler_services

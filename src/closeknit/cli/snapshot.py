@@ -10,7 +10,11 @@ from closeknit.model import wording
 from closeknit.model.node_paths import KubeletPaths
 
 
-@click.command("snapshot", cls=Command)
+@click.command(
+    "snapshot",
+    cls=Command,
+    examples=["closeknit snapshot node.tar.xz", "closeknit topology --root node.tar.xz"],
+)
 @click.argument("file")
 @root_option
 @kubelet_options

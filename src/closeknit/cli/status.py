@@ -9,19 +9,27 @@ from closeknit.model import node_paths
 from closeknit.model.errors import InputError
 
 
-@click.command("status", cls=Command)
+@click.command(
+    "status",
+    cls=Command,
+    statuses={
+        Exit.YES: "Fine.",
+        Exit.NO: "A part of the agent is in trouble.",
+        Exit.BAD_INPUT: "No answer, or bad input.",
+    },
+    examples=["closeknit status", "closeknit status -o svg"],
+)
 @root_option
 @drawing_output_option
 @click.option(
     "--socket",
-    type=click.Path(readable=False),
     metavar="PATH",
     help=f"The agent's status socket. By default {node_paths.STATUS_SOCKET} in the root.",
 )
 def command(root: str, output: str, socket: str | None) -> None:
     """Ask the running agent who has which CPUs, memory and GPUs, and why.
 
-    Exit status: 0 fine, 1 a part of the agent is in trouble, 2 no answer.
+    Run it as root on the node, or in the agent's pod.
     """
     from closeknit.formats.reports import agent_status
     from closeknit.host.discovery.machine import discover_machine

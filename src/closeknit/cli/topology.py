@@ -5,7 +5,11 @@ import click
 from closeknit.cli.common import Command, drawing_output_option, root_option
 
 
-@click.command("topology", cls=Command)
+@click.command(
+    "topology",
+    cls=Command,
+    examples=["closeknit topology", "closeknit topology --root sample:server -o json"],
+)
 @root_option
 @drawing_output_option
 def command(root: str, output: str) -> None:

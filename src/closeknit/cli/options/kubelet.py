@@ -16,9 +16,10 @@ _OPTIONS = {
     ),
     "kubelet_config": (
         "FILE",
-        "Its configuration, or a dump of /configz. By default its --config, or config.yaml.",
+        "The kubelet's configuration, or a dump of /configz. By default its --config, or "
+        "config.yaml in its folder.",
     ),
-    "kubelet_config_dir": ("DIR", "Its drop-in folder. By default its --config-dir."),
+    "kubelet_config_dir": ("DIR", "The kubelet's drop-in folder. By default its --config-dir."),
     "device_plugin_dir": (
         "DIR",
         f"The folder of its device checkpoint. By default {node_paths.DEVICE_PLUGIN_DIR}.",
@@ -46,5 +47,4 @@ def kubelet_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def path_option(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     metavar, text = _OPTIONS[name]
-    path = click.Path(readable=False)  # for the shell's completion; the query checks it
-    return click.option(f"--{name.replace('_', '-')}", type=path, metavar=metavar, help=text)
+    return click.option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)

@@ -6,6 +6,12 @@ import re
 from closeknit.cli.common import note
 from closeknit.gpu.labels import LabelSettings
 
+LABEL_VARIABLES = {
+    "GPU_MEMORY_OVERRIDE": "Bytes for each GPU whose memory cannot be read.",
+    "GPU_MEMORY_RESERVED": "Bytes to take off each GPU whose memory was read.",
+    "GPU_PCI_GROUPING_LEVEL": "How many leading parts of a PCI path make a group in pci-groups.",
+}
+
 
 def label_settings() -> LabelSettings:
     return LabelSettings(

@@ -1,0 +1,1 @@
+"""How every command behaves at a terminal and in a pipeline."""
