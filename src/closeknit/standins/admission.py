@@ -1,72 +1,72 @@
-"""Admits pods as a kubelet does: the admission model decides, and real plugins are asked."""
+"""Admits pods as a kubelet does whose Topology, CPU and memory managers are off."""
 
 import asyncio
-from collections.abc import Mapping
+from functools import partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from closeknit.admission.admit import Admitter
+from closeknit.admission.devices.manager import DeviceManager
 from closeknit.admission.release import without_pods
 from closeknit.admission.search.budget import Budget
 from closeknit.admission.setup import Setup
-from closeknit.admission.summary import summarize
-from closeknit.admission.verdict import PodPrediction, Verdict
+from closeknit.admission.turn import Turn
+from closeknit.admission.verdict import Hint
 from closeknit.kubelet.device_plugin import api
 from closeknit.model.devices import Choice, Grant
 from closeknit.model.idset import NodeSet
-from closeknit.model.kubelet import KnownDevice, KubeletNode, Owner
+from closeknit.model.kubelet import Assignments, KnownDevice, KubeletNode
+from closeknit.model.machine import Machine
 from closeknit.model.pod import Pod
 from closeknit.standins.kubelet import Kubelet, Plugin
 
-
-class Allocation(Struct, frozen=True):
-    ids: list[str]
-    grant: Grant
-
-
-class Outcome(Struct, frozen=True):
-    decision: PodPrediction
-    devices: Mapping[str, Mapping[str, Allocation]]  # by container, then by resource
+_ANYWHERE = Hint(None, preferred=False)
 
 
 class PodAdmission:
-    def __init__(self, kubelet: Kubelet, node: KubeletNode) -> None:
-        self._kubelet = kubelet
-        self.node = node
+    """The admission model picks the devices, and real plugins are asked."""
 
-    async def admit(self, pod: Pod) -> Outcome:
-        plugins, loop = self._kubelet.plugins, asyncio.get_running_loop()
+    def __init__(self, kubelet: Kubelet, machine: Machine) -> None:
+        self._kubelet, self._machine = kubelet, machine
+        self.assignments = Assignments()
 
-        def ask_plugin(resource: str, choice: Choice) -> list[str]:
-            if not plugins[resource].request.options.get_preferred_allocation_available:
-                return []
-            ids = (list(choice.available), list(choice.must_include))
-            call = plugins[resource].prefer(*ids, choice.size)
-            return asyncio.run_coroutine_threadsafe(call, loop).result()
+    async def admit(self, pod: Pod) -> dict[str, list[Grant]]:
+        """Return the grants by container. Raises the model's RefusedError or a plugin's GRPCError.
 
-        pod, before = replace(pod, uid=pod.uid or pod.name), self.node.assignments
-        setup = Setup(replace(self.node, devices={r: _devices(p) for r, p in plugins.items()}))
-        # The model is synchronous, and has to wait for the plugin's answers.
-        admission = await asyncio.to_thread(
-            Admitter(setup, pod, Budget(), ask_plugin).admit, [before]
-        )
-        decision = summarize(setup, pod, admission, before, Budget())
-        if decision.verdict is Verdict.SOMETIMES:  # a kubelet takes one course; take a good one
-            decision = replace(decision, verdict=Verdict.ADMITTED, reason=None, message=None)
-        after = admission.after[0] if admission.after else before
-        self.node = replace(setup.node, assignments=after)
-        devices: dict[str, dict[str, Allocation]] = {}
+        A plugin tells containers apart by the real order: it is asked for its preference and then
+        to allocate, the devices are recorded, and only then is it the next container's turn.
+        """
+        plugins = self._kubelet.plugins
+        known = {resource: _devices(plugin) for resource, plugin in plugins.items()}
+        setup = Setup(KubeletNode(machine=self._machine, devices=known))
+        manager, turn = DeviceManager(setup, pod, Budget()), Turn(self.assignments)
+        grants: dict[str, list[Grant]] = {container.name: [] for container in pod.containers}
         for container in pod.containers:
-            for resource, held in after.devices.get(Owner(pod.uid, container.name), {}).items():
-                allocation = Allocation(
-                    sorted(held), await plugins[resource].allocate(sorted(held))
+            picked: dict[str, frozenset[str]] = {}
+            for resource in manager.wanted(turn, container):
+                ask = partial(self._prefer, asyncio.get_running_loop(), resource)
+                # The model is synchronous, and has to wait for the plugin's answer.
+                pick = await asyncio.to_thread(
+                    manager.pick, turn, container, resource, _ANYWHERE, ask
                 )
-                devices.setdefault(container.name, {})[resource] = allocation
-        return Outcome(decision, devices)
+                picked[resource] = pick.forced.union(sorted(pick.pool)[: pick.count])
+                if ids := sorted(picked[resource]):
+                    grants[container.name].append(await plugins[resource].allocate(ids))
+                    # Another pod may have been forgotten meanwhile.
+                    turn = manager.grant(
+                        replace(turn, assignments=self.assignments), container, picked
+                    )
+                    self.assignments = turn.assignments
+        return grants
 
     def forget(self, pod_uid: str) -> None:
-        self.node = replace(self.node, assignments=without_pods(self.node.assignments, [pod_uid]))
+        self.assignments = without_pods(self.assignments, [pod_uid])
+
+    def _prefer(self, loop: asyncio.AbstractEventLoop, resource: str, choice: Choice) -> list[str]:
+        plugin = self._kubelet.plugins[resource]
+        if not plugin.request.options.get_preferred_allocation_available:
+            return []
+        call = plugin.prefer(list(choice.available), list(choice.must_include), choice.size)
+        return asyncio.run_coroutine_threadsafe(call, loop).result()
 
 
 def _devices(plugin: Plugin) -> tuple[KnownDevice, ...]:

@@ -1,7 +1,7 @@
 """A whole stand-in node in a folder: API server, kubelet and runtime, for the real agent."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Self
@@ -10,6 +10,7 @@ from grpclib import GRPCError
 from msgspec import Struct
 
 from closeknit import rpc
+from closeknit.admission.turn import RefusedError
 from closeknit.formats.fields import Field
 from closeknit.formats.pods.manifests import read_pod
 from closeknit.formats.reports import agent_status
@@ -20,7 +21,6 @@ from closeknit.host.status_socket import ask_status
 from closeknit.kubelet import pod_resources
 from closeknit.kubelet.proto import pod_resources_pb2 as pb
 from closeknit.model import node_paths
-from closeknit.model.kubelet import KubeletNode
 from closeknit.model.pod import CPU, MEMORY, Container, Pod
 from closeknit.model.runtime import DeviceNode, RuntimeContainer, RuntimePod
 from closeknit.model.workload import Resources
@@ -37,6 +37,7 @@ _DRM_MAJOR = 226
 class Admitted(Struct, frozen=True):
     refusal: str | None = None
     env: dict[str, str] = {}  # of all its containers
+    env_by_container: dict[str, dict[str, str]] = {}
 
 
 class Node:
@@ -50,7 +51,7 @@ class Node:
         self.api = ApiServer(root / "kubeconfig")
         self.kubelet = Kubelet(self._inside(node_paths.DEVICE_PLUGIN_DIR))
         self.runtime = Runtime(self._inside(node_paths.NRI_SOCKET))
-        self._admission = PodAdmission(self.kubelet, KubeletNode(machine=self.machine))
+        self._admission = PodAdmission(self.kubelet, self.machine)
         self._active: dict[str, Pod] = {}
         self._cleanup = AsyncExitStack()
 
@@ -92,31 +93,24 @@ class Node:
         pod = read_pod(Field(self.api.put(manifest, "Pending"), "a pod"))
         self._active[pod.name] = pod
         try:
-            outcome = await self._admission.admit(pod)
-        except GRPCError as error:
-            return self._refuse(manifest, pod, str(error.message))
-        if outcome.decision.message:
-            return self._refuse(manifest, pod, outcome.decision.message)
-        env: dict[str, str] = {}
-        for container in pod.containers:
-            grants = [one.grant for one in outcome.devices.get(container.name, {}).values()]
-            env |= {name: value for grant in grants for name, value in grant.env.items()}
-            if create:
-                await self._create(pod, container, [n for grant in grants for n in grant.nodes])
+            grants = await self._admission.admit(pod)
+        except (GRPCError, RefusedError) as error:
+            self._admission.forget(self._active.pop(pod.name).uid)
+            self.api.put(manifest, "Failed")
+            return Admitted(refusal=str(error.message))
         if create:
+            for container in pod.containers:
+                nodes = [node for grant in grants[container.name] for node in grant.nodes]
+                await self._create(pod, container, nodes)
             self.api.put(manifest, "Running")
-        return Admitted(env=env)
+        envs = {name: _merged(grant.env for grant in own) for name, own in grants.items()}
+        return Admitted(env=_merged(envs.values()), env_by_container=envs)
 
     async def delete(self, name: str) -> None:
         if name in self.runtime.pods:
             await self.runtime.remove_pod(name)
         self._admission.forget(self._active.pop(name).uid)
         self.api.delete(name)
-
-    def _refuse(self, manifest: Object, pod: Pod, message: str) -> Admitted:
-        self._admission.forget(self._active.pop(pod.name).uid)
-        self.api.put(manifest, "Failed")
-        return Admitted(refusal=message)
 
     async def _create(self, pod: Pod, container: Container, nodes: list[str]) -> None:
         requests, limits = container.requests, container.limits
@@ -150,7 +144,7 @@ class Node:
 
     async def _list_pods(self, _: pb.Empty) -> pb.ListResponse:
         """Like the real one, it has a pod from just before its admission."""
-        held, reply = self._admission.node.assignments.devices, pb.ListResponse()
+        held, reply = self._admission.assignments.devices, pb.ListResponse()
         listed = {
             pod.uid: reply.pods.add(name=pod.name, namespace=pod.namespace)
             for pod in self._active.values()
@@ -165,3 +159,7 @@ class Node:
 
     def _inside(self, path: str) -> Path:
         return Path(f"{self.root}{path}")
+
+
+def _merged(envs: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    return {name: value for env in envs for name, value in env.items()}
