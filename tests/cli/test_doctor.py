@@ -4,6 +4,7 @@ import asyncio
 import errno
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -27,6 +28,7 @@ from closeknit.model.node_paths import (
     DEVICE_PLUGIN_DIR,
     KUBELET_CONFIG,
     KUBELET_DIR,
+    LEVEL_ZERO_SOCKET,
     NRI_SOCKET,
     POLICY_STATE_DIR,
 )
@@ -35,6 +37,7 @@ from closeknit.standins.process import daemon
 from tests.host.trees import gpu, tree_with, without
 from tests.support.cli import closeknit, closeknit_json
 from tests.support.records import placed
+from tests.support.shared import REPOSITORY
 
 KUBELET_SOCKET = f"{DEVICE_PLUGIN_DIR}/kubelet.sock"
 OUR_SOCKET = f"{DEVICE_PLUGIN_DIR}/gpu.intel.com-i915.sock"
@@ -435,3 +438,25 @@ def test_a_damaged_or_newer_record_is_bad_input(node, record, problem):
     result = closeknit("doctor", "--root", node.root)
     assert result.exit_code == 2
     assert problem in result.stderr
+
+
+def test_under_wsl_the_device_and_the_sidecar_are_looked_for_instead_of_a_gpu(bare):
+    bare.build(tree_with()).write("/proc/sys/kernel/osrelease", "6.6.87.2-microsoft-standard-WSL2")
+    assert "driver in Windows" in bare.only("wsl-no-device")
+    bare.write("/dev/dxg")
+    assert "may be a copy" in bare.said("not_checked", "gpus")
+    bare.write("/proc/1/status")
+    bare.serve(KUBELET_SOCKET)
+    assert LEVEL_ZERO_SOCKET in bare.only("wsl-no-sidecar")
+    bare.serve(LEVEL_ZERO_SOCKET)
+    bare.write("/proc/sys/kernel/osrelease", "6.12.0-custom")
+    assert bare.ids() == []
+    assert "gpu-plugin -wsl" in bare.said("fine", "gpus")
+
+
+def test_the_manual_lists_every_finding_and_check():
+    source = "".join(p.read_text() for p in (REPOSITORY / "src/closeknit/diagnosis").glob("*.py"))
+    ids = set(re.findall(r'Finding\(\s*"([a-z-]+)"', source))
+    assert {"gpu-none", "wsl-no-device", "class-ignored"} < ids
+    documented = set(re.findall(r"`([a-z-]+)`", (REPOSITORY / "docs/doctor.md").read_text()))
+    assert (ids | CHECKS.keys()) - documented == set()

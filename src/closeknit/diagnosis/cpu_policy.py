@@ -1,19 +1,26 @@
 """Whether the CPU policy can reach the runtime, is alone in pinning, and suits the machine."""
 
 from closeknit.diagnosis.facts import Facts
-from closeknit.diagnosis.kubelet import unseen
-from closeknit.diagnosis.report import Finding, Fine, NotChecked, Outcome, Outcomes, Severity
+from closeknit.diagnosis.report import (
+    Finding,
+    Fine,
+    NotChecked,
+    Outcome,
+    Outcomes,
+    Severity,
+    unseen,
+)
 from closeknit.gpu.pools import pool_of
 from closeknit.model.gpu import INTEL
 from closeknit.model.kubelet import TopologyPolicy
 from closeknit.model.node_paths import NRI_SOCKET
-from closeknit.model.surroundings import Runtime, Socket, SocketState
+from closeknit.model.surroundings import USUAL_NRI_SOCKETS, Runtime, Socket, SocketState
 
-_USUAL_SOCKETS = (NRI_SOCKET, NRI_SOCKET.removeprefix("/var"))
 # These write containerd's file anew at each start.
 _SOURCES = {
-    "k3s": "config.toml.tmpl (config-v3.toml.tmpl for containerd 2) beside {file}",
-    "rke2": "config.toml.tmpl (config-v3.toml.tmpl for containerd 2) beside {file}",
+    **dict.fromkeys(
+        ("k3s", "rke2"), "config.toml.tmpl (config-v3.toml.tmpl for containerd 2) beside {file}"
+    ),
     "k0s": "a file in /etc/k0s/containerd.d",
     "microk8s": "containerd-template.toml beside {file}",
 }
@@ -25,7 +32,7 @@ def check_nri(facts: Facts) -> Outcomes:
         return
     runtime, socket = facts.around.runtime, facts.around.nri
     yield _nri(runtime, socket)
-    if runtime and socket.path == runtime.nri_socket and socket.path not in _USUAL_SOCKETS:
+    if runtime and socket.path == runtime.nri_socket and socket.path not in USUAL_NRI_SOCKETS:
         yield Finding(
             "nri-socket-moved",
             f"{runtime.name} is set to serve NRI at {socket.path}, not at {NRI_SOCKET}.",

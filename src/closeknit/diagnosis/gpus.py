@@ -3,18 +3,30 @@
 from collections.abc import Sequence
 
 from closeknit.diagnosis.facts import Facts
-from closeknit.diagnosis.report import Finding, Fine, NotChecked, Outcomes, problem_if
+from closeknit.diagnosis.report import (
+    GPUS_OFF,
+    Finding,
+    Fine,
+    NotChecked,
+    Outcome,
+    Outcomes,
+    Severity,
+    problem_if,
+    unseen,
+)
 from closeknit.gpu.settings import GpuSettings
 from closeknit.gpu.verdicts import Verdict, judge, title
 from closeknit.model import wording
 from closeknit.model.gpu import INTEL, Gpu, GpuKind, SriovRole
-
-GPUS_OFF = NotChecked("The configuration switches the GPU plugin off.")
+from closeknit.model.surroundings import SocketState, Wsl
 
 
 def check_gpus(facts: Facts) -> Outcomes:
     if facts.gpu is None:
         yield GPUS_OFF
+        return
+    if facts.around.wsl and not any(gpu.vendor == INTEL for gpu in facts.gpus):
+        yield _under_wsl(facts.around.wsl, _severity_of_no_gpu(facts))
         return
     verdicts = judge(facts.gpus, facts.gpu)
     faults = [_fault(verdict, verdicts, facts) for verdict in verdicts]
@@ -85,9 +97,38 @@ def _hidden_pf(pf: Gpu, gpus: Sequence[Gpu]) -> Finding:
     )
 
 
+def _severity_of_no_gpu(facts: Facts) -> Severity:
+    """A file that speaks only of CPUs leaves the GPU plugin on, without asking for a GPU."""
+    return problem_if(not (facts.wants_cpu_policy and facts.gpu == GpuSettings()))
+
+
+def _under_wsl(wsl: Wsl, severity: Severity) -> Outcome:
+    if not wsl.has_dxg:
+        return Finding(
+            "wsl-no-device",
+            "This is WSL, where every GPU is behind /dev/dxg, and that cannot be found.",
+            "Install the GPU's driver in Windows, and restart WSL. In a container, mount /dev/dxg.",
+            severity,
+        )
+    if wsl.sidecar.state in (SocketState.MISSING, SocketState.STALE):
+        return Finding(
+            "wsl-no-sidecar",
+            "This is WSL, where only the Level Zero sidecar can list the GPUs, and nobody serves "
+            f"{wsl.sidecar.path}.",
+            "Run the sidecar beside `closeknit gpu-plugin -wsl`. If the two share that folder only "
+            "inside their pod, run doctor there.",
+            severity,
+        )
+    if wsl.sidecar.state is not SocketState.SERVED:
+        return unseen(wsl.sidecar)
+    return Fine(
+        "This is WSL, with /dev/dxg and the Level Zero sidecar. `closeknit gpu-plugin -wsl` offers "
+        "the GPUs that the sidecar lists; the agent does not."
+    )
+
+
 def _nothing_to_offer(verdicts: Sequence[Verdict], facts: Facts) -> Finding:
-    # A file that speaks only of CPUs leaves the GPU plugin on, without asking for a GPU.
-    severity = problem_if(not (facts.wants_cpu_policy and facts.gpu == GpuSettings()))
+    severity = _severity_of_no_gpu(facts)
     reasons = [verdict.sentence for verdict in verdicts]
     if any(verdict.gpu.vendor == INTEL for verdict in verdicts):
         cure = "Allow a GPU's ID in the configuration, or bind one to i915 or xe instead of vfio."

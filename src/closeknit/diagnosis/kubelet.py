@@ -1,8 +1,16 @@
 """Whether the kubelet is where the daemons look for it, and our sockets are ours to serve."""
 
 from closeknit.diagnosis.facts import Facts
-from closeknit.diagnosis.gpus import GPUS_OFF
-from closeknit.diagnosis.report import Finding, Fine, NotChecked, Outcome, Outcomes, problem_if
+from closeknit.diagnosis.report import (
+    GPUS_OFF,
+    Finding,
+    Fine,
+    NotChecked,
+    Outcome,
+    Outcomes,
+    problem_if,
+    unseen,
+)
 from closeknit.gpu.settings import NAMESPACE
 from closeknit.model.node_paths import DEVICE_PLUGIN_DIR, KUBELET_DIR, POD_RESOURCES_SOCKET
 from closeknit.model.surroundings import MovedFolder, Socket, SocketState
@@ -60,10 +68,6 @@ def _registration(socket: Socket) -> Outcome:
         f"Start the kubelet. In a pod, mount the host's {DEVICE_PLUGIN_DIR} at the same path: it "
         "does not follow the kubelet's --root-dir. If it is elsewhere, give --device-plugin-dir.",
     )
-
-
-def unseen(socket: Socket) -> NotChecked:
-    return NotChecked(f"{socket.path}: {socket.why_unknown or 'permission was denied'}.")
 
 
 def check_plugins(facts: Facts) -> Outcomes:

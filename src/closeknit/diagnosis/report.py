@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from closeknit.model.surroundings import Socket
+
 
 class Severity(StrEnum):
     PROBLEM = "problem"  # something that is wanted does not work
@@ -41,6 +43,13 @@ class Report(Struct, frozen=True):
     @property
     def problems(self) -> int:
         return sum(finding.severity is Severity.PROBLEM for _, finding in self.findings)
+
+
+GPUS_OFF = NotChecked("The configuration switches the GPU plugin off.")
+
+
+def unseen(socket: Socket) -> NotChecked:
+    return NotChecked(f"{socket.path}: {socket.why_unknown or 'permission was denied'}.")
 
 
 def problem_if(condition: bool) -> Severity:

@@ -4,6 +4,10 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from closeknit.model.node_paths import NRI_SOCKET
+
+USUAL_NRI_SOCKETS = (NRI_SOCKET, NRI_SOCKET.removeprefix("/var"))  # a mount may have only /run
+
 
 class SocketState(StrEnum):
     SERVED = "served"
@@ -97,6 +101,13 @@ class Inotify(Struct, frozen=True):
     watches: Allowance | None
 
 
+class Wsl(Struct, frozen=True, kw_only=True):
+    """The Windows Subsystem for Linux, where sysfs shows no GPU."""
+
+    has_dxg: bool  # the one device node that leads to them all
+    sidecar: Socket  # Level Zero's, which alone can list them
+
+
 class Surroundings(Struct, frozen=True, kw_only=True):
     uid: int  # of whoever looked
     registration: Socket
@@ -107,3 +118,4 @@ class Surroundings(Struct, frozen=True, kw_only=True):
     nri: Socket
     selinux: Selinux
     inotify: Inotify | None
+    wsl: Wsl | None = None

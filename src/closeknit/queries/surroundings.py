@@ -12,6 +12,7 @@ from closeknit.host.surroundings.inotify import read_inotify
 from closeknit.host.surroundings.runtime import read_runtime
 from closeknit.host.surroundings.selinux import read_selinux
 from closeknit.host.surroundings.sockets import look_at, node_path
+from closeknit.host.surroundings.wsl import read_wsl
 from closeknit.kubelet.config import read_settings
 from closeknit.kubelet.layout import Layout
 from closeknit.kubelet.process import find_kubelet
@@ -19,8 +20,9 @@ from closeknit.kubelet.state import read_state
 from closeknit.model.errors import InputError
 from closeknit.model.files import Files
 from closeknit.model.kubelet import KubeletSettings
-from closeknit.model.node_paths import DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET, KubeletPaths
+from closeknit.model.node_paths import DEVICE_PLUGIN_DIR, KUBELET_DIR, KubeletPaths
 from closeknit.model.surroundings import (
+    USUAL_NRI_SOCKETS,
     Managers,
     MovedFolder,
     Runtime,
@@ -51,7 +53,7 @@ def read_surroundings(
     is_live = files.resolve("/proc/1") is not None
     moved, runtime = _moved_folder(root, paths), read_runtime(files)
     registration, plugins = _plugin_sockets(root, paths)
-    nri = _nri_socket(root, runtime, nri_socket)
+    nri, wsl = _nri_socket(root, runtime, nri_socket), read_wsl(root)
     return Surroundings(
         uid=os.geteuid(),
         registration=registration if is_live or paths.device_plugin_dir else _copied(registration),
@@ -62,6 +64,7 @@ def read_surroundings(
         nri=nri if is_live or runtime or nri_socket else _copied(nri),
         selinux=read_selinux(root),
         inotify=read_inotify(files),
+        wsl=wsl if is_live or not wsl else replace(wsl, sidecar=_copied(wsl.sidecar)),
     )
 
 
@@ -108,8 +111,7 @@ def _plugin_sockets(root: Root, paths: KubeletPaths) -> tuple[Socket, tuple[Sock
 def _nri_socket(root: Root, runtime: Runtime | None, given: str | None) -> Socket:
     if given:
         return look_at(root, _named(root, given), Path(given))
-    usual = (NRI_SOCKET, NRI_SOCKET.removeprefix("/var"))  # a host's mount may have only /run
-    candidates = (runtime.nri_socket,) if runtime and runtime.nri_socket else usual
+    candidates = (runtime.nri_socket,) if runtime and runtime.nri_socket else USUAL_NRI_SOCKETS
     path = next(filter(root.look().resolve, candidates), candidates[0])
     return look_at(root, path, root.locate(path))
 

@@ -1,1 +1,1 @@
-"""Reads what lies around the daemons: sockets, the runtime, SELinux and inotify."""
+"""Reads what lies around the daemons: sockets, the runtime, SELinux, inotify and WSL."""

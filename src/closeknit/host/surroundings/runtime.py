@@ -75,9 +75,8 @@ def _read(files: Files, known: _Known) -> Runtime:
         )
         for pattern in settings.imports:
             imported = _matching(files, posixpath.join(posixpath.dirname(path), pattern))
-            paths += [one for one in imported if one not in paths][
-                : max(_MAX_FILES - len(paths), 0)
-            ]
+            new = [one for one in imported if one not in paths]
+            paths += new[: max(_MAX_FILES - len(paths), 0)]
     return runtime
 
 

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from closeknit.formats.system.audit_log import type_of
 from closeknit.host.root import Root
 from closeknit.model.surroundings import Ownership, Peer, Socket, SocketState
+from closeknit.sockets import socket_address
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
-_MAX_ADDRESS_BYTES = 107
 _OUR_SCRIPTS = ("closeknit", "intel_gpu_device_plugin")
 
 
@@ -54,16 +54,9 @@ def look_at(root: Root, path: str, place: Path | None) -> Socket:
 
 
 def _dialled(found: Socket, place: Path) -> Socket:
-    with socket.socket(socket.AF_UNIX) as client:
+    with socket.socket(socket.AF_UNIX) as client, socket_address(place) as address:
         client.setblocking(False)
-        if len(os.fsencode(place)) <= _MAX_ADDRESS_BYTES:
-            client.connect(str(place))
-        else:  # a host's mount in front of the path can make it too long for an address
-            handle = os.open(place, os.O_PATH)
-            try:
-                client.connect(f"/proc/self/fd/{handle}")
-            finally:
-                os.close(handle)
+        client.connect(address)
         peer, label = _peer(client), _peer_label(client)
     return replace(found, state=SocketState.SERVED, peer=peer, peer_label=label)
 
