@@ -16,7 +16,7 @@ CONTENT = journal.encode([A, B])
 
 
 def test_format_1_always_opens():
-    content = (Path(__file__).parent / "fixtures/format-1.journal").read_bytes()
+    content = (Path(__file__).parent / "fixtures/placements-format-1.journal").read_bytes()
     assert journal.decode(content, "f") == by_id(placed("a", "4-5"), placed("c", "6"))
 
 

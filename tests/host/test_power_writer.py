@@ -1,5 +1,6 @@
 """The writer against drivers that refuse, round and lag, and against crashes."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -9,13 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.discovery.sysfs import CPU_DIR
 from closeknit.host.power.discovery import PREFERENCE, UNCORE_DIR
-from closeknit.host.power.writer import PowerWriter, has_originals
+from closeknit.host.power.originals import has_originals
+from closeknit.host.power.writer import PowerWriter
 from closeknit.host.root import Root
 from closeknit.host.samples.catalog import SAMPLES
 from closeknit.model.idset import CpuSet
 from closeknit.model.power import Discrepancy, Limits, PolicyWish, WantedPower
+from closeknit.services.cpu_policy.tuner import restore_originals
 from tests.host.power_node import (
     FIXTURES,
     GOVERNOR,
@@ -28,6 +32,7 @@ from tests.host.power_node import (
     power_of,
 )
 from tests.support.cli import closeknit
+from tests.support.waiting import eventually
 
 DIE = "package_00_die_00"
 C6 = f"{CPU_DIR}/cpu0/cpuidle/state3"
@@ -219,14 +224,15 @@ def test_a_reboot_drops_the_originals(node, driver):
     assert (len(driver.writes), has_originals(node.state)) == (1, False)
 
 
-def test_originals_that_cannot_be_saved_are_kept(node, caplog):
+def test_nothing_is_changed_that_a_crash_would_keep_from_going_back(node, caplog):
     node.state.touch()
     writer = node.writer()
     for khz in (2_000_000, 2_100_000):
-        assert writer.apply(wish(high=khz)) == []
+        (problem,) = writer.apply(wish(high=khz))
+        assert (problem.actual, "cannot be saved" in problem.error) == ("3800000", True)
     assert caplog.text.count("Cannot write") == 1
     node.state.unlink()
-    writer.apply(wish(high=2_100_000))
+    assert writer.apply(wish(high=2_100_000)) == []
     assert node.writer().restore() == []
     assert node.get(policy(0), MAX) == "3800000"
 
@@ -277,3 +283,13 @@ def test_a_sample_runs_in_memory_and_records_nothing(tmp_path):
     writer = PowerWriter(Root("sample:server"), power_of("sample:server"), tmp_path)
     assert writer.apply(wish(high=2_000_000)) == []
     assert (has_originals(tmp_path), writer.restore()) == (False, [])
+
+
+async def test_a_policy_that_is_switched_off_keeps_trying_to_restore(node, driver):
+    node.writer().apply(wish(high=2_000_000))
+    driver.broken, root = {MAX}, Root(str(node.root))
+    task = asyncio.create_task(restore_originals(root, discover_machine(root), node.state))
+    await eventually(lambda: len(driver.refused) >= 2)
+    driver.broken = set()
+    await task
+    assert (node.get(policy(0), MAX), has_originals(node.state)) == ("3800000", False)

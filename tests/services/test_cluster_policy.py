@@ -109,6 +109,8 @@ async def test_the_cluster_outranks_the_agents_file(tmp_path, api):
             api.put_policy("default", only("8-11") | CLASSES)
             await runs_on("8-11")
             await eventually(lambda: offered(api) == {"calm": "6", "fast": "6"})
+            shown = (await node.status()).parts[-1].state
+            assert shown == "is TopologyAwarePolicy kube-system/default"
             configure("12-15")
             await eventually(lambda: "Applied the new" in node.log.read_text())
             await runs_on("8-11")

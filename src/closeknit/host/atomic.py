@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
+def replace_file(path: Path, content: bytes, mode: int = 0o644, *, durable: bool = False) -> None:
+    """With `durable`, it also outlasts a power cut once this returns."""
     # A dot file with a suffix of its own, which neither NFD nor a CDI reader picks up.
     draft = path.with_name(f".{path.name}.tmp")
     try:
@@ -13,11 +14,20 @@ def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
         with open(draft, "xb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     except BaseException:
         with suppress(OSError):
             draft.unlink()
         raise
+    if durable:
+        folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def update_file(path: Path, content: bytes) -> bool:

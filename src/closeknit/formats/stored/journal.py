@@ -17,7 +17,6 @@ import msgspec
 from msgspec import Struct
 
 from closeknit.formats.stored import versioned
-from closeknit.model.errors import InputError
 from closeknit.model.idset import IdSet
 from closeknit.model.pod import Qos
 from closeknit.model.runtime import Cgroup
@@ -29,10 +28,6 @@ FORMAT = 1
 HEADER = b'{"format":%d}\n' % FORMAT
 
 _Amount = Annotated[int, msgspec.Meta(ge=0)]
-
-
-class _Header(Struct):
-    format: int
 
 
 class _Resources(Struct, omit_defaults=True):
@@ -96,13 +91,7 @@ def decode(content: bytes, where: str) -> dict[str, Placed]:
 
 def check_format(content: bytes, where: str) -> bool:
     """Say whether the header is sound; raise NewerFormatError if it is a newer closeknit's."""
-    try:
-        versioned.decode(content.partition(b"\n")[0], _Header, FORMAT, where, "")
-    except versioned.NewerFormatError:
-        raise
-    except InputError:
-        return False
-    return True
+    return versioned.check(content.partition(b"\n")[0], FORMAT, where)
 
 
 def replay(content: bytes, where: str) -> Replay:

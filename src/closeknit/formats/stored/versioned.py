@@ -28,5 +28,16 @@ def decode(content: bytes, into: type[T], newest: int, where: str, cure: str) ->
         raise InputError(where, f"is damaged ({error})", cure) from error
 
 
+def check(content: bytes, newest: int, where: str) -> bool:
+    """Say whether it names its format; raise NewerFormatError if that is a newer closeknit's."""
+    try:
+        decode(content, _Header, newest, where, "")
+    except NewerFormatError:
+        raise
+    except InputError:
+        return False
+    return True
+
+
 def encode(value: msgspec.Struct) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value, order="deterministic")) + b"\n"

@@ -1,14 +1,10 @@
 """Reads the power settings against what is wanted, and writes nothing."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from closeknit.host.discovery.sysfs import CPU_DIR
-from closeknit.host.power.attributes import Attributes
-from closeknit.host.power.backends import open_speed_select
-from closeknit.host.power.parts import Part, Setting
-from closeknit.host.power.sysfs_parts import IdlePart, PolicyPart, UncorePart
-from closeknit.host.power.turbo_part import TurboPart
+from closeknit.host.power.parts import Setting
+from closeknit.host.power.writer import parts_of
 from closeknit.host.root import Root
 from closeknit.model.files import Files
 from closeknit.model.power import Discrepancy, PowerHardware, WantedPower
@@ -23,7 +19,7 @@ def turbo_switched_off(files: Files) -> str | None:
 
 def compare(root: Root, hardware: PowerHardware, wanted: WantedPower) -> Iterator[Discrepancy]:
     """A setting that no class speaks of may have any value."""
-    for part in _parts(root, hardware):
+    for part in parts_of(root, hardware):
         if (wish := part.wish_in(wanted)) is None:
             continue
         try:
@@ -37,12 +33,3 @@ def compare(root: Root, hardware: PowerHardware, wanted: WantedPower) -> Iterato
             actual = step.setting.peek()
             if actual is None or not step.setting.accepts(step.value, actual):
                 yield Discrepancy(step.setting.cpus, step.setting.title, step.value, actual)
-
-
-def _parts(root: Root, hardware: PowerHardware) -> Iterator[Part[Any]]:
-    attributes = Attributes(root)
-    yield from (PolicyPart(attributes, policy) for policy in hardware.policies)
-    yield from (IdlePart(attributes, cpu, names) for cpu, names in hardware.idle_states.items())
-    yield from (UncorePart(attributes, domain) for domain in hardware.uncore)
-    if hardware.turbo and (backend := open_speed_select(root)):
-        yield from (TurboPart(lambda: backend, domain) for domain in hardware.turbo.domains)

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from closeknit.host.power.attributes import Attributes
 from closeknit.host.power.backends import open_speed_select
-from closeknit.host.power.originals import Originals, has_originals
+from closeknit.host.power.originals import Originals
 from closeknit.host.power.parts import Part, Setting, Step
 from closeknit.host.power.speed_select import SpeedSelect
 from closeknit.host.power.sysfs_parts import IdlePart, PolicyPart, UncorePart
@@ -23,8 +23,6 @@ from closeknit.host.root import Root
 from closeknit.model.errors import InputError
 from closeknit.model.idset import EMPTY
 from closeknit.model.power import Discrepancy, PowerHardware, WantedPower
-
-__all__ = ["PowerWriter", "has_originals"]
 
 SETTLE_SECONDS = (0.002, 0.01, 0.04)  # pauses for a limit to show, before it is reported
 
@@ -55,7 +53,7 @@ class _Job(Struct):
 
 class PowerWriter:
     def __init__(self, root: Root, hardware: PowerHardware, state_folder: Path) -> None:
-        self._parts = _parts_of(root, hardware)
+        self._parts = parts_of(root, hardware)
         self._originals = Originals(root, state_folder)
         # The wish that each part was last seen to fulfil. One that we never touched fulfils None.
         self._done: dict[str, object] = dict.fromkeys(self._originals.values, _UNKNOWN)
@@ -149,6 +147,9 @@ class PowerWriter:
     def _write_one(self, job: _Job) -> None:
         if self._originals.get(*job.key) is None:
             return  # it could not be read, and so could never be put back
+        if not self._originals.is_saved(*job.key):
+            job.error = "its original cannot be saved in the state folder"
+            return
         try:
             job.step.setting.write(job.target)
         except OSError as error:
@@ -193,7 +194,7 @@ def _discrepancy(job: _Job) -> Discrepancy:
     return Discrepancy(setting.cpus, setting.title, job.target, job.actual, job.error)
 
 
-def _parts_of(root: Root, hardware: PowerHardware) -> list[Part[Any]]:
+def parts_of(root: Root, hardware: PowerHardware) -> list[Part[Any]]:
     @cache
     def speed_select() -> SpeedSelect:
         try:

@@ -1,11 +1,11 @@
-"""A small state file whose loss does little harm: trouble with it is said once, and got over."""
+"""A small state file, replaced whole. Trouble with it is said once, and never raised."""
 
 import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from closeknit.formats.stored.versioned import NewerFormatError
+from closeknit.formats.stored import versioned
 from closeknit.host.atomic import replace_file
 from closeknit.host.files.folder import Folder
 from closeknit.model.errors import InputError
@@ -16,36 +16,55 @@ T = TypeVar("T")
 
 
 class StateFile:
-    def __init__(self, path: Path, without_it: str) -> None:
-        self._path = path
-        self._without_it = without_it
-        self._ours = True
-        self._saved: bytes | None = None
+    def __init__(
+        self, path: Path, without_it: str, *, newest: int = 1, durable: bool = False
+    ) -> None:
+        """A file above the format `newest` is never touched. A `durable` one waits for fsync."""
+        self.path = path
+        self._without_it, self._newest, self._durable = without_it, newest, durable
+        self._complaint: str | None = None
 
     def load(self, decode: Callable[[bytes, str], T]) -> T | None:
         try:
-            content = Folder(self._path.parent).read(f"/{self._path.name}")
-            value = None if content is None else decode(content, str(self._path))
+            content = self._read()
+            return None if content is None else decode(content, str(self.path))
         except InputError as error:
-            self._ours = not isinstance(error, NewerFormatError)
-            log.warning("%s", error)
+            self._complain(str(error))
             return None
-        self._saved = content
-        return value
 
-    def save(self, content: bytes) -> None:
-        if content == self._saved or not self._ours:
-            return
+    def save(self, content: bytes | None) -> bool:
+        """None removes it. Return False if it is worth trying again."""
         try:
-            self._path.parent.mkdir(exist_ok=True)  # never its parent, which may be the kubelet's
-            replace_file(self._path, content)
-            self._saved = content
-        except OSError as error:
-            once = {"topic": self._path}
-            log.warning(
-                "Cannot write %s (%s); %s.",
-                self._path,
-                error.strerror,
-                self._without_it,
-                extra=once,
-            )
+            # Read each time: it may have been removed, or replaced by a newer closeknit.
+            if (present := self._read()) != content:
+                versioned.check(present or b"", self._newest, str(self.path))
+                self._write(content)
+        except versioned.NewerFormatError as error:
+            self._complain(str(error))
+            return True
+        except (InputError, OSError) as error:
+            why = error.strerror if isinstance(error, OSError) else f"it {error.problem}"
+            self._complain(f"Cannot write {self.path} ({why}); {self._without_it}.")
+            return False
+        if self._complaint:
+            log.info("%s is being written again.", self.path)
+            self._complaint = None
+        return True
+
+    def _read(self) -> bytes | None:
+        return Folder(self.path.parent).read(f"/{self.path.name}")
+
+    def _write(self, content: bytes | None) -> None:
+        if content is None:
+            self.path.unlink(missing_ok=True)
+        elif self._durable:
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            replace_file(self.path, content, 0o600, durable=True)
+        else:
+            self.path.parent.mkdir(exist_ok=True)  # never its parent, which may be the kubelet's
+            replace_file(self.path, content)
+
+    def _complain(self, complaint: str) -> None:
+        if complaint != self._complaint:
+            log.warning("%s", complaint)
+            self._complaint = complaint

@@ -1,8 +1,7 @@
 """Starts, joins and reconfigures the agent's parts. Each runs, and fails, by itself."""
 
-import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -61,6 +60,7 @@ class Agent:
         self.config = _OFF
         self.gpu: GpuPlugin | None = None
         self.cpu: CpuPolicy | None = None
+        self.more_parts: list[Callable[[], PartStatus | None]] = []  # for the status
         self._monitor = Monitor(
             options.version,
             lambda: Parts(gpu=self.gpu, cpu=self.cpu, link=link, not_started=self._unsuited),
@@ -102,7 +102,7 @@ class Agent:
             self._start_cpu(policy_on(self._root, self._machine, config.cpu_policy, where))
         elif restore and (self.cpu or self.config is _OFF or self._unsuited):
             self.cpu, folder = None, self._options.cpu.state_folder
-            undo = partial(asyncio.to_thread, restore_originals, self._root, self._machine, folder)
+            undo = partial(restore_originals, self._root, self._machine, folder)
             self._cpu_slot.replace({"The restoring of CPU settings": undo})
         if config.gpu != self.config.gpu or was_joint != (self.cpu is not None):
             self._start_gpu(config.gpu)
@@ -168,7 +168,7 @@ class Agent:
             self.link.warn(one.namespace, one.pod_name, one.pod_uid, "WishNotMet", message)
 
     def _status(self) -> bytes:
-        parts = list(self._parts())
+        parts = [*self._parts(), *filter(None, (part() for part in self.more_parts))]
         return agent_status.encode(status.gather(self._options.version, parts, self.gpu, self.cpu))
 
     def _parts(self) -> Iterator[PartStatus]:

@@ -14,6 +14,7 @@ class ClusterConfiguredAgent:
     def __init__(self, agent: Agent, cluster: Cluster, options: SourceOptions) -> None:
         self._agent = agent
         self._source = PolicySource(cluster, options, self._apply, self._withdraw)
+        agent.more_parts.append(self._source.status)
         self._file, self._where = AgentConfig(None, None), ""
         self._policy: PolicySettings | None = None
 

@@ -12,7 +12,9 @@ from closeknit.cluster.client import Cluster
 from closeknit.cluster.policy_objects import PolicyObject, PolicyWatch
 from closeknit.cluster.policy_status import StatusWriter
 from closeknit.formats.config.policy_config import decode_policy
-from closeknit.host.state.last_policy import LastPolicy
+from closeknit.formats.reports.agent_status import PartStatus
+from closeknit.formats.stored import last_policy
+from closeknit.host.state.state_file import StateFile
 from closeknit.model import wording
 from closeknit.model.errors import InputError
 from closeknit.model.policy import PolicySettings
@@ -50,7 +52,13 @@ class PolicySource:
         place = cluster, options.node_name, options.namespace
         self._watch = PolicyWatch(*place, options.group_label, self._changed.set)
         self._status = StatusWriter(*place, self._watch)
-        self._last = LastPolicy(options.state_folder)
+        self._last = StateFile(
+            options.state_folder / last_policy.NAME,
+            "a start without the API server may use an outdated policy",
+            newest=last_policy.FORMAT,
+            durable=True,
+        )
+        self._refusal: str | None = None
         self._in_force: tuple[str, bytes] | None = None  # an object's name and spec
 
     def services(self) -> dict[str, Service]:
@@ -62,7 +70,7 @@ class PolicySource:
 
     def resume(self) -> bool:
         """Apply what was in force when the daemon last ran, and say whether there was any."""
-        record = self._last.load()
+        record = self._last.load(last_policy.decode)
         if record is None or record.namespace != self._namespace:
             return False
         self._status.suspect(record.name)
@@ -74,26 +82,35 @@ class PolicySource:
         log.info("Using the saved %s until the API server answers.", self._title(record.name))
         return True
 
+    def status(self) -> PartStatus:
+        name = self._title(self._in_force[0]) if self._in_force else "the agent's own"
+        state = f"is {name}" + (f". A change is refused: {self._refusal}" if self._refusal else "")
+        return PartStatus("CPU configuration", state, fine=not self._refusal)
+
     async def _run(self) -> None:
         while True:
             self._changed.clear()
-            refusal = None
+            saved = True
             if self._watch.settled:
-                chosen = self._watch.chosen
+                chosen, self._refusal = self._watch.chosen, None
                 try:
                     self._take(chosen) if chosen else self._do_without()
                 except InputError as error:
-                    refusal = str(error)
+                    self._refusal = str(error)
                     log.warning("%s The CPU policy stays as it was.", error, extra=_ONCE)
-                self._status.report(chosen, refusal)
+                self._status.report(chosen, self._refusal)
+                saved = await self._save()
             with suppress(TimeoutError):
-                async with asyncio.timeout(RETRY_SECONDS if refusal else None):
+                async with asyncio.timeout(RETRY_SECONDS if self._refusal or not saved else None):
                     await self._changed.wait()
+
+    async def _save(self) -> bool:
+        content = self._in_force and last_policy.encode(self._namespace, *self._in_force)
+        return await asyncio.to_thread(self._last.save, content)
 
     def _take(self, chosen: PolicyObject) -> None:
         if (chosen.name, chosen.spec) != self._in_force:
             self._put_in_force(chosen.name, chosen.spec)
-            self._last.save(self._namespace, chosen.name, chosen.spec)
             title, again = self._title(chosen.name), _ONCE | {"repeat": True}
             log.info("Applied %s, generation %d.", title, chosen.generation, extra=again)
 
@@ -107,7 +124,6 @@ class PolicySource:
         if self._in_force:
             self._withdraw()
             self._in_force = None
-        self._last.forget()
         log.info("%s; the agent's own configuration serves.", missing, extra=_ONCE)
 
     def _put_in_force(self, name: str, spec: bytes) -> None:

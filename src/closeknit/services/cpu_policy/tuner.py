@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from closeknit.host.power.discovery import read_power
-from closeknit.host.power.writer import PowerWriter, has_originals
+from closeknit.host.power.originals import has_originals
+from closeknit.host.power.writer import PowerWriter
 from closeknit.host.root import Root
 from closeknit.model.idset import CpuSet
 from closeknit.model.machine import Machine
@@ -69,20 +70,12 @@ class Tuner:
                 first = changed or (verify and not self.failed_passes)
                 pause = _FIRST_RETRY_SECONDS if first else min(2 * pause, _VERIFY_SECONDS)
                 self.failed_passes += 1
-            self._report(is_on=classes is not None)
+            _report(self.discrepancies, is_on=classes is not None)
 
     def _open(self, hardware: PowerHardware | None) -> PowerWriter:
         with _HARDWARE:
             hardware = hardware or read_power(self._root, self._books.ledger.policy.machine)
             return PowerWriter(self._root, hardware, self._state_folder)
-
-    def _report(self, is_on: bool) -> None:
-        once = {"topic": "cpu classes"}
-        if self.discrepancies:
-            log.warning("%s Still trying.", " ".join(describe(self.discrepancies)), extra=once)
-        else:
-            state = "as their classes want" if is_on else "back at their original settings"
-            log.info("The CPUs are %s.", state, extra=once)
 
 
 def _apply(writer: PowerWriter, wanted: WantedPower, verify: bool) -> Sequence[Discrepancy]:
@@ -90,17 +83,31 @@ def _apply(writer: PowerWriter, wanted: WantedPower, verify: bool) -> Sequence[D
         return writer.apply(wanted, verify)
 
 
-def restore_originals(root: Root, machine: Machine, state_folder: Path) -> None:
-    """For when the whole policy is off. It blocks."""
-    with _HARDWARE:
-        if not has_originals(state_folder):
+async def restore_originals(root: Root, machine: Machine, state_folder: Path) -> None:
+    """For when the whole policy is off. It ends when every setting is back."""
+
+    def restore() -> Sequence[Discrepancy] | None:
+        with _HARDWARE:
+            if has_originals(state_folder):
+                return PowerWriter(root, read_power(root, machine), state_folder).restore()
+        return None
+
+    pause = _FIRST_RETRY_SECONDS
+    while (problems := await asyncio.to_thread(restore)) is not None:
+        _report(problems, is_on=False)
+        if not problems:
             return
-        problems = PowerWriter(root, read_power(root, machine), state_folder).restore()
-    log.log(
-        logging.WARNING if problems else logging.INFO,
-        "%s",
-        " ".join(describe(problems)) or "The CPUs are back at their original settings.",
-    )
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _VERIFY_SECONDS)
+
+
+def _report(discrepancies: Sequence[Discrepancy], is_on: bool) -> None:
+    once = {"topic": "cpu classes"}
+    if discrepancies:
+        log.warning("%s Still trying.", " ".join(describe(discrepancies)), extra=once)
+    else:
+        state = "as their classes want" if is_on else "back at their original settings"
+        log.info("The CPUs are %s.", state, extra=once)
 
 
 def describe(discrepancies: Sequence[Discrepancy]) -> list[str]:
