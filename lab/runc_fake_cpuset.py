@@ -3,6 +3,7 @@
 
 The kernel refuses CPUs and NUMA nodes that do not exist. So take `cpus` and `mems` out of
 `runc create` and `runc update`, and record them in /run/lab/cpusets/CONTAINER_ID.json.
+CONTAINER_ID.history gains a line of CPUs each time.
 containerd's own copy of the spec, which NRI plugins see, keeps the requested values.
 """
 
@@ -21,6 +22,8 @@ def divert(resources: dict[str, Any], container_id: str) -> None:
     record.parent.mkdir(parents=True, exist_ok=True)
     record.with_suffix(".new").write_text(json.dumps(cpuset) + "\n")
     record.with_suffix(".new").replace(record)
+    with record.with_suffix(".history").open("a") as history:
+        print(cpuset.get("cpus", ""), file=history)
 
 
 def main(args: list[str]) -> int:

@@ -161,6 +161,14 @@ class Lab:
     def restart_containerd(self) -> None:
         _script("restart-containerd")
 
+    def restart_apiserver(self) -> None:
+        _script("restart-apiserver")
+
+    def outside(self, path: str) -> Path:
+        """Where this process finds a file of the lab's, much faster than by `exec`."""
+        init = (self.logs.parent / "state/init.pid").read_text().strip()
+        return Path(f"/proc/{init}/root{path}")
+
     def allocatable(self) -> dict[str, int]:
         """Return the extended resources of which the node has any."""
         amounts = self.get("node", "lab")["status"]["allocatable"]

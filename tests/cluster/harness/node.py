@@ -32,7 +32,7 @@ class FakeNode:
     def spawn(self, name: str, *command: object) -> Daemon:
         """Start a daemon that finds this machine at /sys, so that it needs no path options."""
         show_sys = ("sh", "-c", 'mount -n --bind "$0" /sys && exec "$@"', self.root / "sys")
-        return self.lab.spawn(name, "unshare", "--mount", *show_sys, *command)
+        return self.lab.spawn(name, "unshare", "-m", "--propagation=slave", *show_sys, *command)
 
     def plug(self, *gpus: GpuLayout) -> None:
         """Fill sysfs first and /dev second, as the kernel and udev do."""

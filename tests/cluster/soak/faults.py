@@ -1,0 +1,95 @@
+"""What goes wrong on a node. Each lasts for a `with` block, and is then mended."""
+
+import json
+import random
+from contextlib import contextmanager
+
+from tests.cluster.soak.stage import CONFIG, GPUS, STATE_FOLDERS, Stage
+
+BROKEN = [
+    "gpu: {sharedDevNum: 4\n",
+    json.dumps(CONFIG | {"gpu": {"sharedDevNum": "many"}}),
+    json.dumps(CONFIG | {"cpuPolicy": {"reservedResources": {"cpu": "cpuset:900"}}}),
+]
+# Mounted read-only first, since only a new mount reaches the agent's namespace.
+_READ_ONLY = 'view=$(mktemp -d -p /run); mount -Bo ro "$0" $view; mount -B $view "$0"; umount $view'
+
+
+@contextmanager
+def _read_only(stage: Stage, *folders: object):
+    for folder in folders:
+        stage.lab.exec("sh", "-ec", _READ_ONLY, folder)
+    try:
+        yield
+    finally:
+        stage.lab.exec("umount", "--lazy", *folders)
+
+
+@contextmanager
+def kubelet_restarts(stage: Stage, _: random.Random):
+    stage.lab.restart_kubelet()
+    yield
+
+
+@contextmanager
+def containerd_restarts(stage: Stage, _: random.Random):
+    stage.lab.restart_containerd()
+    yield
+
+
+@contextmanager
+def api_server_restarts(stage: Stage, _: random.Random):
+    stage.lab.restart_apiserver()
+    yield
+
+
+@contextmanager
+def gpus_vanish(stage: Stage, chance: random.Random):
+    gone = chance.sample(GPUS, chance.choice([1, 2, len(GPUS)]))
+    for layout in gone:
+        stage.node.unplug(layout)
+    yield
+    stage.node.plug(*gone)
+
+
+@contextmanager
+def state_folders_fill_up(stage: Stage, _: random.Random):
+    fillers = [f"{folder}/filler" for folder in STATE_FOLDERS]
+    stage.lab.exec("sh", "-c", 'for to; do cat /dev/zero >"$to"; done; :', "fill", *fillers)
+    yield
+    stage.lab.exec("rm", *fillers)
+
+
+def state_folders_turn_read_only(stage: Stage, _: random.Random):
+    return _read_only(stage, *STATE_FOLDERS)
+
+
+def sysfs_refuses_writes(stage: Stage, _: random.Random):
+    return _read_only(stage, stage.node.root / "sys/devices/system/cpu/cpufreq")
+
+
+@contextmanager
+def configuration_breaks(stage: Stage, chance: random.Random):
+    stage.configure(chance.choice(BROKEN))
+    first = stage.agent
+    yield
+    if stage.agent is not first:  # it has started with that file, and may have refused to
+        stage.agent.wait_log("agent.yaml")
+        if "Error: " in stage.agent.log():
+            assert stage.agent.process.wait(timeout=30) == 2
+    stage.configure(json.dumps(CONFIG))
+    if stage.agent is not first and not stage.agent.running:
+        stage.start_agent()  # as the kubelet would
+
+
+# Those that last together begin in this order.
+FAULTS = [
+    state_folders_fill_up,
+    state_folders_turn_read_only,
+    sysfs_refuses_writes,
+    gpus_vanish,
+    configuration_breaks,
+    kubelet_restarts,
+    containerd_restarts,
+    api_server_restarts,
+]

@@ -1,0 +1,155 @@
+"""What must hold once a fault has passed. What containers really have is read from the runtime."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations
+
+from closeknit.formats.reports import agent_status
+from closeknit.formats.stored import gpu_claims, journal
+from closeknit.host.status_socket import ask_status
+from closeknit.model import node_paths
+from closeknit.model.errors import InputError
+from closeknit.model.idset import CpuSet
+from tests.cluster.harness.lab import Lab
+from tests.cluster.soak.pods import EXCLUSIVE_CPUS, KINDS, kind_of
+from tests.cluster.soak.stage import (
+    CPU_STATE,
+    CPUS,
+    FAST_KHZ,
+    GPU_STATE,
+    OFFER,
+    SLOW_KHZ,
+    STATE_FOLDERS,
+    TILES,
+    Stage,
+)
+
+_BUNDLES = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
+
+
+@dataclass(frozen=True)
+class Running:
+    id: str
+    pod: str
+    history: list[CpuSet]  # all that runc was ever told; empty is for not pinned
+    cards: list[str]
+    mask: str | None
+
+    @property
+    def cpus(self) -> CpuSet:
+        return self.history[-1] or CpuSet.of(CPUS)
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.pod)
+
+
+def running_containers(lab: Lab) -> Iterator[Running]:
+    for container in lab.exec("runc", "--root=/run/containerd/runc/k8s.io", "list", "-q").split():
+        spec = json.loads(lab.outside(f"{_BUNDLES}/{container}/config.json").read_text())
+        if spec["annotations"]["io.kubernetes.cri.container-type"] == "container":
+            history = lab.outside(f"/run/lab/cpusets/{container}.history").read_text()
+            nodes = (device["path"] for device in spec["linux"].get("devices", ()))
+            env = dict(line.split("=", 1) for line in spec["process"]["env"])
+            yield Running(
+                id=container,
+                pod=spec["annotations"]["io.kubernetes.cri.sandbox-name"],
+                history=[CpuSet.parse(line) for line in history.splitlines()],
+                cards=[path.removeprefix("/dev/dri/") for path in nodes if "/card" in path],
+                mask=env.get("ZE_AFFINITY_MASK"),
+            )
+
+
+class Invariants:
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._lab = stage, stage.lab
+        self._first_exclusive: dict[str, CpuSet] = {}
+        self.running: dict[str, Running] = {}  # by pod, as last seen
+
+    @property
+    def followed(self) -> int:
+        return len(self._first_exclusive)
+
+    def broken(self) -> list[str]:
+        """What may still heal. What cannot, such as a move, fails at once."""
+        assert self._stage.agent.running, "the agent has ended by itself"
+        if unsettled := list(self._unsettled()):
+            return unsettled
+        try:
+            answer = ask_status(self._lab.outside(node_paths.STATUS_SOCKET))
+            status = agent_status.decode(answer, "the agent")
+            self.running = {one.pod: one for one in running_containers(self._lab)}
+            if problems := [f"{p.name}: {p.state}" for p in status.parts if not p.fine]:
+                return problems
+            shown = {pod.name.removeprefix("default/"): pod.containers for pod in status.pods}
+            if shown.keys() != self.running.keys():
+                return [f"the agent knows {sorted(shown)}, and {sorted(self.running)} run"]
+            exclusive = {name: only.exclusive_cpus for name, (only,) in shown.items()}
+            self._assert_none_moved(exclusive)
+            return [
+                *self._cpus(exclusive),
+                *self._tiles(),
+                *self._classes(exclusive),
+                *self._stored(exclusive),
+            ]
+        except (InputError, FileNotFoundError) as error:
+            return [str(error)]
+
+    def _unsettled(self) -> Iterator[str]:
+        for pod in self._lab.get("pods")["items"]:
+            if pod["status"]["phase"] == "Pending" or "deletionTimestamp" in pod["metadata"]:
+                yield f"{pod['metadata']['name']} is on its way: {pod['status']}"
+        if not OFFER.items() <= (offered := self._lab.allocatable()).items():
+            yield f"the node offers {offered}"
+
+    def _assert_none_moved(self, exclusive: dict[str, CpuSet]) -> None:
+        for one in self.running.values():
+            pinned = [cpus for cpus in one.history if cpus]
+            if one.kind in EXCLUSIVE_CPUS and pinned:
+                own = self._first_exclusive.setdefault(one.id, exclusive[one.pod])
+                assert own == exclusive[one.pod], f"{one.pod} had {own}, and was moved"
+                kept = own.__le__ if one.kind == "mixed" else own.__eq__
+                assert all(map(kept, pinned)), f"{one.pod} was moved: {[*map(str, pinned)]}"
+
+    def _cpus(self, exclusive: dict[str, CpuSet]) -> Iterator[str]:
+        for name, own in exclusive.items():
+            if len(own) != EXCLUSIVE_CPUS.get(kind_of(name), 0):
+                yield f"{name} has the exclusive CPUs {own}"
+            for other in self.running.values():
+                if other.pod != name and own & other.cpus:
+                    yield f"{other.pod} runs on {other.cpus}, and {own} are {name}'s"
+
+    def _tiles(self) -> Iterator[str]:
+        users = [one for one in self.running.values() if TILES in KINDS[one.kind]]
+        masked = [one for one in users if one.mask is not None]
+        for one, other in combinations(masked, 2):
+            assert (one.cards, one.mask) != (other.cards, other.mask), f"{one} and {other}"
+        claims = self._read(GPU_STATE, gpu_claims.NAME, gpu_claims.decode) or []
+        booked = {claim.pod.removeprefix("default/"): claim.shares for claim in claims}
+        if booked.keys() != {one.pod for one in users}:
+            yield f"the claims on disk are those of {sorted(booked)}"
+            return
+        for one in users:
+            tiles = [str(tile) for share in booked[one.pod] for tile in share.tiles]
+            if tiles != [one.mask]:
+                yield f"{one.pod} has the mask {one.mask}, and the tiles {tiles} are booked for it"
+
+    def _classes(self, exclusive: dict[str, CpuSet]) -> Iterator[str]:
+        fast = CpuSet.union(own for name, own in exclusive.items() if kind_of(name) == "fast")
+        if (khz := self._stage.max_khz()) != [FAST_KHZ if n in fast else SLOW_KHZ for n in CPUS]:
+            yield f"only {fast} should be fast: {khz}"
+
+    def _stored(self, exclusive: dict[str, CpuSet]) -> Iterator[str]:
+        ids = {one.id: exclusive[one.pod] for one in self.running.values()}
+        records = self._read(CPU_STATE, journal.NAME, journal.decode) or {}
+        if {id_: one.placement.exclusive for id_, one in records.items()} != ids:
+            yield f"the journal has {sorted(one.workload.pod_name for one in records.values())}"
+        folders = self._lab.outside(CPU_STATE).glob("containers/*")
+        yield from (f"{folder} is left" for folder in folders if folder.name not in ids)
+        for state in STATE_FOLDERS:
+            yield from (f"{draft} is left" for draft in self._lab.outside(state).rglob("*.tmp"))
+
+    def _read(self, folder, name, decode):
+        path = self._lab.outside(f"{folder}/{name}")
+        return decode(path.read_bytes(), name) if path.exists() else None

@@ -1,0 +1,96 @@
+"""Pods come and go under the agent while everything around it fails. `make soak` runs for long."""
+
+import os
+import random
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from tests.cluster.harness.waiting import wait_for
+from tests.cluster.soak.faults import FAULTS
+from tests.cluster.soak.invariants import Invariants
+from tests.cluster.soak.pods import Pods
+from tests.cluster.soak.stage import CLOSEKNIT, CPUS, ORIGINAL_KHZ, Stage
+
+MINUTES = float(os.environ.get("CLOSEKNIT_SOAK_MINUTES") or 0)
+SEED = int(os.environ.get("CLOSEKNIT_SOAK_SEED") or (random.randrange(10**6) if MINUTES else 1))
+RECOVERY_SECONDS = 120  # the kubelet may leave a pod alone for 90
+GROWTH = {"KiB": 4096, "descriptors": 3, "threads": 3}
+
+
+class Soak:
+    def __init__(self, stage):
+        self.stage, self.chance = stage, random.Random(SEED)
+        self.pods, self.invariants = Pods(stage.lab, self.chance), Invariants(stage)
+        self.rounds = 0
+
+    def each_fault_then_pairs(self, seconds, kill):
+        end = time.monotonic() + seconds
+        for fault in self.chance.sample(FAULTS, len(FAULTS)):
+            self.round([fault], kill)
+        while time.monotonic() < end:
+            self.round(sorted(self.chance.sample(FAULTS, 2), key=FAULTS.index), kill)
+
+    def round(self, faults, kill):
+        started = time.monotonic()
+        names = [fault.__name__ for fault in faults] + ["agent_is_killed"] * kill
+        print(f"Round {self.rounds}: {', '.join(names)}", end=" ", flush=True)
+        self.churn()
+        with ExitStack() as lasting:
+            for fault in faults:
+                lasting.enter_context(fault(self.stage, self.chance))
+            self.churn()
+            if kill:
+                self.stage.kill_agent()
+                self.churn()
+                self.stage.start_agent()
+                self.churn()
+        self.recover()
+        self.probe()
+        self.rounds += 1
+        print(f"({time.monotonic() - started:.0f} s, {self.stage.footprint()})")
+
+    def churn(self):
+        self.pods.churn()
+        time.sleep(self.chance.uniform(0, 1.5))  # so that what follows meets any stage of a start
+
+    def recover(self):
+        wait_for("recovery", self.invariants.broken, lambda broken: not broken, RECOVERY_SECONDS)
+
+    def probe(self):
+        """A new pod is served in full, from its first moment."""
+        (name,) = self.pods.create("probe")
+        self.recover()
+        assert name in self.invariants.running, self.stage.lab.get("pod", name)["status"]
+        assert len(self.invariants.running[name].history[0]) == 2
+        self.pods.delete(name)
+
+
+@pytest.fixture
+def stage(lab, tmp_path):
+    stage = Stage(lab, tmp_path)
+    yield stage
+    stage.close()
+
+
+@pytest.mark.timeout(60 * MINUTES + 900)
+def test_the_agent_outlasts_every_fault(lab, stage):
+    print(f"Seed {SEED}")
+    soak = Soak(stage)
+    soak.round([], kill=False)
+    fresh = stage.footprint()
+    soak.each_fault_then_pairs(30 * MINUTES, kill=False)
+    worn = stage.footprint()
+    assert all(worn[what] - fresh[what] <= most for what, most in GROWTH.items()), (fresh, worn)
+
+    soak.each_fault_then_pairs(30 * MINUTES, kill=True)
+    soak.pods.delete(*soak.pods.names)
+    soak.recover()
+    assert not soak.invariants.running
+    assert soak.invariants.followed > soak.rounds, "too few pods ran to show anything"
+    assert stage.agent.stop() == 0
+    assert stage.node.spawn("restore", CLOSEKNIT, "restore").process.wait() == 0
+    assert stage.max_khz() == [ORIGINAL_KHZ] * len(CPUS)
+    assert not [daemon.name for daemon in lab.daemons if "Traceback" in daemon.log()]
+    print(f"{soak.rounds} rounds, {soak.pods.created} pods; the agent went from {fresh} to {worn}")
