@@ -12,6 +12,7 @@ import pytest
 from closeknit.gpu import health
 from closeknit.gpu.settings import HealthSettings
 from closeknit.host.discovery import gpu_health as reading
+from closeknit.host.discovery import gpu_wedged
 from closeknit.host.discovery.gpus import find_places, read_gpus
 from closeknit.host.events import uevents
 from closeknit.host.root import Root
@@ -164,13 +165,32 @@ async def test_vfs_share_the_fate_of_their_pf(node):
         assert f"its PF {GPU} is unhealthy" in monitor.unhealthy[vf.address]
 
 
+async def test_a_gpu_that_wedged_before_the_start_is_not_offered(node, monkeypatch):
+    plug(node.root, layout(0, driver="xe"), layout(1))
+    asked, wedged = [], {"renderD128"}
+
+    def is_wedged(path, driver):
+        asked.append((path.name, driver))
+        return path.name in wedged
+
+    monkeypatch.setattr(gpu_wedged, "is_wedged", is_wedged)
+    async with node.running() as monitor:
+        assert monitor.unhealthy == {
+            GPU: "its driver refuses work, so it is wedged (to recover: rebind)"
+        }
+        await eventually(lambda: asked.count(("renderD128", "xe")) > 2)
+        wedged.clear()
+        await node.well()
+    assert asked.count(("renderD129", "i915")) == 1
+
+
 async def test_a_sleeping_gpu_is_not_woken(node, monkeypatch):
     plug(node.root, layout(0))
     node.write("hwmon/hwmon0/temp1_input", 101000)
     async with node.running():
         node.write("power/runtime_status", "suspended")
         await node.well()
-    monkeypatch.setattr(gpu_health, "start_probe", None)
+    monkeypatch.setattr(gpu_health, "_start_probe", None)
     async with node.running() as monitor:
         assert not monitor.unhealthy
 

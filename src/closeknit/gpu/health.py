@@ -24,6 +24,7 @@ STALE_SECONDS = 90.0  # outlasts a sidecar's restart, so that a sick GPU is not 
 
 _MAX_CELSIUS = 200  # a register that reads as all ones is no temperature
 _MAX_CAUSE = 400
+_REFUSES = "refuses work"
 _LIMITS = ("overall", "GPU", "memory")
 
 
@@ -53,7 +54,7 @@ def after_driver_state(
         "memory health": None if memory in (None, "OK") else f"its memory health is {memory}",
     }
     if previous and previous.binding != state.binding:  # a rebind, even if its uevent was lost
-        causes["wedged"] = None
+        causes |= dict.fromkeys(("wedged", _REFUSES))
     if state.asleep:  # it makes no heat, and is not woken to prove that
         causes |= dict.fromkeys(_LIMITS)
     return _with(findings, Source.KERNEL, causes)
@@ -67,9 +68,17 @@ def probe_is_due(findings: Findings, state: DriverState, seconds_since_last: flo
     return hot or state.sleeps_after is None or seconds_since_last > state.sleeps_after + 2
 
 
+def refuses_work(findings: Findings) -> bool:
+    """Then its driver is asked again, since a recovery sends no word."""
+    return (Source.KERNEL, _REFUSES) in findings
+
+
 def after_probe(findings: Findings, probe: Probe, settings: HealthSettings, now: float) -> Findings:
     lost = "it has fallen off the PCI bus" if probe.on_bus is False else None
     findings = _with(findings, Source.KERNEL, {"bus": lost})
+    if probe.wedged is not None:
+        cause = "its driver refuses work, so it is wedged (to recover: rebind)"
+        findings = _with(findings, Source.KERNEL, {_REFUSES: cause if probe.wedged else None})
     return _with_heat(findings, Source.KERNEL, probe.temperatures, settings, now)
 
 

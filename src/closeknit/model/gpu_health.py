@@ -33,6 +33,7 @@ class Probe(Struct, frozen=True):
 
     on_bus: bool | None
     temperatures: tuple[Temperature, ...]
+    wedged: bool | None = None
 
 
 class SidecarReport(Struct, frozen=True, kw_only=True):

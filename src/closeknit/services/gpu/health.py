@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 from math import inf
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from closeknit.gpu import health
 from closeknit.gpu.health import Findings, Source
 from closeknit.gpu.settings import HealthSettings
 from closeknit.gpu.verdicts import title
-from closeknit.host.discovery.gpu_health import read_driver_state, start_probe
+from closeknit.host.discovery import gpu_health, gpu_wedged
 from closeknit.host.discovery.gpus import Place, find_places
-from closeknit.host.discovery.sysfs import PCI_DIR
+from closeknit.host.discovery.sysfs import DRI_DIR, PCI_DIR
 from closeknit.host.events import uevents
 from closeknit.host.root import Root
 from closeknit.model.gpu import Gpu
@@ -105,13 +108,16 @@ class HealthMonitor:
         """Read what the drivers know, and return the probes that this has started."""
         files, now, started = self._root.look(), time.monotonic(), []
         for one in watched:
-            state = read_driver_state(self._root, files, one.place)
+            state = gpu_health.read_driver_state(self._root, files, one.place)
             one.findings = health.after_driver_state(one.findings, state, one.state)
             one.state = state
             if one.gpu.sriov and one.gpu.sriov.parent in self._watched:
                 continue  # the PF answers for its VFs
             if not one.probe and health.probe_is_due(one.findings, state, now - one.probed_at):
-                one.probe, one.probed_at = start_probe(self._root, one.place), now
+                # It may have wedged before we listened. After that, a uevent tells.
+                ask = one.probed_at == -inf or health.refuses_work(one.findings)
+                one.probe = _start_probe(self._root, one.gpu, one.place, ask_driver=ask)
+                one.probed_at = now
                 started.append(one.probe)
         return started
 
@@ -172,6 +178,24 @@ class HealthMonitor:
         self.memory_bytes = {k: one.memory_bytes for k, one in watched.items() if one.memory_bytes}
         for key, one in watched.items():
             _log_change(one.gpu, before.get(key), self.unhealthy.get(key), key in lapsed)
+
+
+def _start_probe(root: Root, gpu: Gpu, place: Place, ask_driver: bool) -> futures.Future[Probe]:
+    """A sick GPU can hold a read for ever. A pool's thread would then hold up our exit too."""
+    future: futures.Future[Probe] = futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            probe = gpu_health.probe(root, place)
+            if ask_driver and gpu.render and (node := root.locate(f"{DRI_DIR}/{gpu.render}")):
+                probe = replace(probe, wedged=gpu_wedged.is_wedged(node, gpu.driver))
+            future.set_result(probe)
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="gpu-probe", daemon=True).start()
+    return future
 
 
 def _log_change(gpu: Gpu, before: str | None, cause: str | None, lapsed: bool) -> None:
