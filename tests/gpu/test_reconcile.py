@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from closeknit.formats.annotations.gpu_orders import make_request
 from closeknit.gpu.fractions.reconcile import reconcile
 from closeknit.model.gpu_claim import ClaimKey
-from tests.gpu.sharing import I915, Node, card, container, pod, tiles_of
+from tests.gpu.sharing import I915, Node, card, container, pod, stock_of, tiles_of
 
 A, B = (pod(name, container(millicores=400, tiles=1)) for name in "ab")
 KEY_A, KEY_B = (ClaimKey(one.uid, "main", I915) for one in (A, B))
@@ -75,4 +75,28 @@ def test_a_mix_up_of_unlike_pods_is_reported():
 
 def test_other_plugins_devices_and_cards_that_are_gone_book_nothing():
     held = {KEY_A._replace(resource="example.com/nic"): ("nic-0",), KEY_B: ("card7-0",)}
-    assert [claim.shares for claim in corrected([], held, [A, B]).values()] == [()]
+    assert corrected([], held, [A, B]) == {}
+
+
+def on(gpus, claims, held, *pods):
+    return reconcile(stock_of(*gpus), claims, held, {p.uid: p for p in pods}, (), make_request)
+
+
+def test_tiles_stay_booked_while_their_gpu_goes_and_returns_under_another_number():
+    claims, held = {KEY_A: CLAIM_A}, {KEY_A: CLAIM_A.ids}
+    returned = card(5, address=card(0).address)
+    for gpus in ([card(1)], [], [returned]):
+        claims = on(gpus, claims, held, A)
+        assert claims == {KEY_A: replace(CLAIM_A, confirmed=True)}
+    node = Node(returned)
+    node.claims = list(claims.values())
+    assert tiles_of(node.run(tiles=1)) == [(1,)]
+
+
+@pytest.mark.parametrize("ids", [("card0-0",), ("card0-0", "card1-0")])
+def test_a_gpu_that_was_away_when_the_ledger_was_rebuilt_is_booked_on_its_return(ids):
+    user = replace(A, containers=(container(gpus=len(ids), tiles=len(ids)),))
+    away = on([card(1)], {}, {KEY_A: ids}, user)
+    back = on([card(0), card(1)], away, {KEY_A: ids}, user)
+    booked = sorted((share.gpu, share.tiles) for share in back[KEY_A].shares)
+    assert booked == [(card(number).address, (0,)) for number in range(len(ids))]

@@ -1,5 +1,6 @@
 """Books a container's request on the cards that the kubelet has given it."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from closeknit.gpu.fractions.masks import mask_environment
@@ -133,8 +134,8 @@ def environment(
 
 
 def check_distinct(stock: Stock, ids: Sequence[str], resource: str) -> None:
-    cards = [gpu.card for device_id in ids if (gpu := stock.gpu_of(device_id))]
-    if twice := [card for card in cards if cards.count(card) > 1]:
+    cards = Counter(gpu.card for device_id in ids if (gpu := stock.gpu_of(device_id)))
+    if twice := [card for card, count in cards.items() if count > 1]:
         raise NotGrantedError(
             f"closeknit: {len(ids)} of {resource} would be {twice[0]} more than once, and "
             "distinctGPUs forbids that. Too few different GPUs are free"

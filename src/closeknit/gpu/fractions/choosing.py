@@ -1,6 +1,6 @@
 """Chooses the cards for a container whose request is known."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from closeknit.gpu import allocation
@@ -10,6 +10,7 @@ from closeknit.gpu.fractions.room import Room, rooms
 from closeknit.gpu.locality import closest
 from closeknit.gpu.pools import pool_named
 from closeknit.gpu.settings import Policy
+from closeknit.gpu.shares import card_of
 from closeknit.gpu.stock import Request, Stock
 from closeknit.model.devices import Choice, NotGrantedError
 from closeknit.model.gpu_claim import Claim
@@ -19,22 +20,23 @@ def follow_orders(
     stock: Stock, claims: Sequence[Claim], request: Request, choice: Choice
 ) -> list[str] | None:
     """The IDs that the pod's annotation calls for, if they are free and the cards have room."""
-    if not (gpus := ordered_gpus(stock, request)):
+    gpus = ordered_gpus(stock, request)
+    if not gpus or len(gpus) != choice.size:
         return None
-    offered = dict.fromkeys([*choice.must_include, *sorted(choice.available)])
-    ids: list[str] = []
-    for gpu, _ in gpus:
-        ids += [id_ for id_ in offered if id_ not in ids and stock.gpu_of(id_) is gpu][:1]
+    by_card = defaultdict(list)
+    for id_ in reversed(dict.fromkeys([*choice.must_include, *sorted(choice.available)])):
+        by_card[card_of(id_)].append(id_)
+    ids = [free.pop() for gpu, _ in gpus if (free := by_card.get(gpu.card or ""))]
     if len(ids) != choice.size or not set(choice.must_include) <= set(ids):
         return None
+    left = rooms(stock.gpus, claims, request.pod.uid)
     for portion in _handed_on(stock, request):
-        left = rooms(stock.gpus, claims, request.pod.uid)
         if not all(left[gpu.key].holds(portion) for gpu, _ in gpus):
             return None
-    return ids if fits(stock, claims, request, ids) else None
+    return ids if _fits(stock, claims, request, ids) else None
 
 
-def fits(stock: Stock, claims: Sequence[Claim], request: Request, ids: Sequence[str]) -> bool:
+def _fits(stock: Stock, claims: Sequence[Claim], request: Request, ids: Sequence[str]) -> bool:
     try:
         book(stock, claims, request, ids)
     except NotGrantedError:
@@ -109,8 +111,7 @@ def _deal(
         least = min(map(rank, able))
         equals = [at for at in able if rank(at) == least]
         beside = [resource.devices[at] for at in held]
-        best = closest([resource.devices[at] for at in equals], choice.size - len(chosen), beside)[
-            0
-        ]
-        take(next(id_ for id_ in resource.devices[equals[best]].ids if id_ in available), portion)
+        candidates = [resource.devices[at] for at in equals]
+        best = candidates[closest(candidates, choice.size - len(chosen), beside)[0]]
+        take(next(id_ for id_ in best.ids if id_ in available), portion)
     return chosen

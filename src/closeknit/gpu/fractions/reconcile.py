@@ -29,18 +29,20 @@ def reconcile(
     kept = {k: c for k, c in claims.items() if pods is None or is_alive(pods.get(k.pod_uid))}
     if held is None:
         return kept
-    sure = {k: replace(c, confirmed=True) for k, c in kept.items() if held.get(k) == c.ids}
+    sure = {
+        key: replace(claim, confirmed=True)
+        for key, claim in kept.items()
+        if held.get(key) == claim.ids and (pods is None or not _lacks_a_card(stock, claim))
+    }
     unsure = {(k.resource, c.ids): c for k, c in kept.items() if k not in sure}
     for key, ids in held.items():
         pod = (pods or {}).get(key.pod_uid)
         container = (
             next((c for c in pod.containers if c.name == key.container), None) if pod else None
         )
-        if (
-            key in sure
-            or not (pod and container and is_alive(pod))
-            or key.resource not in stock.resources
-        ):
+        if key in sure or not (pod and container and is_alive(pod)):
+            continue
+        if key.resource not in stock.resources or not any(map(stock.gpu_of, ids)):
             continue
         request = make_request(pod, container, key.resource)
         claim = book(stock, list(sure.values()), request, ids, already_running=True)
@@ -49,16 +51,16 @@ def reconcile(
             if _amounts(mistaken) == _amounts(claim):
                 claim = replace(claim, shares=mistaken.shares, why=mistaken.why)
             else:
-                claim = replace(
-                    claim,
-                    unmet=(
-                        *claim.unmet,
-                        "It was taken for another pod: its tile mask may be wrong.",
-                    ),
-                )
+                doubt = "It was taken for another pod: its tile mask may be wrong."
+                claim = replace(claim, unmet=(*claim.unmet, doubt))
         sure[key] = replace(claim, confirmed=True)
     waiting = {c.key: c for c in unsure.values() if c.key in recent and not c.confirmed}
     return waiting | sure
+
+
+def _lacks_a_card(stock: Stock, claim: Claim) -> bool:
+    """It was booked while one of its GPUs was away, and that one is back."""
+    return len(claim.shares) < sum(stock.gpu_of(id_) is not None for id_ in claim.ids)
 
 
 def _amounts(claim: Claim) -> list[tuple[str, int, int, int]]:

@@ -62,9 +62,8 @@ class Broker:
             message = "Cannot tell which pod asks for %d of %s: %s. The policy alone chooses."
             log.warning(message, size, resource, error)
             return None
-        return (
-            request if resource in self._stock().resources else None
-        )  # it may have gone meanwhile
+        still_offered = resource in self._stock().resources
+        return request if still_offered else None
 
     def ordered(self, request: Request, choice: Choice) -> list[str] | None:
         return follow_orders(self._stock(), list(self.books.claims.values()), request, choice)
