@@ -102,5 +102,7 @@ def _root(flags: Flags) -> Root:
         raise InputError("-root", "cannot be combined with -prefix", "Use one of the two")
     if flags["root"]:
         return open_root(flags["root"])
+    if not flags["prefix"]:
+        return Root("/")
     # A prefix may be filled later, by another container.
     return Root("/", moved={part: Path(flags["prefix"] + part) for part in ("/sys", "/dev")})

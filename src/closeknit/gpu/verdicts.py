@@ -84,14 +84,28 @@ def _unusable(gpu: Gpu) -> str | None:
 
 
 def renumbered(known: Mapping[str, str], gpus: Sequence[Gpu]) -> Iterator[str]:
-    """Warn of each card number that has come to mean another PCI address."""
-    for card, address in card_addresses(gpus).items():
-        if known.get(card, address) != address:
-            yield (
-                f"{card} is now the GPU at {address}, but was the one at {known[card]}. The "
-                f"kubelet remembers devices by card number: recreate the pods that have {card}."
-            )
+    """Warn of each card number that means another GPU now, or whose GPU has taken another."""
+    addresses = _addresses(gpus)
+    cards = {address: card for card, address in addresses.items()}
+    for card, address in known.items():
+        if addresses.get(card, address) != address:
+            news = f"{card} is now the GPU at {addresses[card]}, but was the one at {address}"
+        elif cards.get(address, card) != card:
+            news = f"The GPU at {address} is now {cards[address]}, but was {card}"
+        else:
+            continue
+        yield (
+            f"{news}. The kubelet remembers devices by card number: "
+            f"recreate the pods that have {card}."
+        )
 
 
-def card_addresses(gpus: Sequence[Gpu]) -> dict[str, str]:
+def recorded(known: Mapping[str, str], gpus: Sequence[Gpu]) -> dict[str, str]:
+    """The PCI address of each card number. A GPU that is away keeps its last one."""
+    addresses = _addresses(gpus)
+    present = set(addresses.values())
+    return {card: address for card, address in known.items() if address not in present} | addresses
+
+
+def _addresses(gpus: Sequence[Gpu]) -> dict[str, str]:
     return {gpu.card: gpu.address for gpu in gpus if gpu.card and gpu.address}

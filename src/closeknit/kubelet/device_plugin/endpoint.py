@@ -84,11 +84,11 @@ class Endpoint:
             self._wake.clear()
         if not self.handlers.resource.devices:
             return
+        if self._registered_with and rpc.identity(self._kubelet_socket) is None:
+            return  # its connection still stands, and could not be made again
         if not (self._listener and self._listener.reachable):
             await self._listen()
         kubelet = rpc.identity(self._kubelet_socket)
-        if kubelet is None and self._registered_with:
-            return  # its stream still stands
         if kubelet is None or kubelet != self._registered_with:
             await self._register()
             self._registered_with = kubelet or rpc.identity(self._kubelet_socket)
@@ -99,12 +99,12 @@ class Endpoint:
                 self._abandoned = True
                 self._wake.set()
 
-        self._stop_listening()
         listener = rpc.Listener(self._socket, self.handlers.routes(on_abandoned))
         try:
             await listener.listen()
         except OSError as error:
             raise _NotYetError(_obstacle(f"cannot serve {self._socket}", error)) from error
+        self._stop_listening()  # only now: its connection serves pods while we cannot listen
         self._listener = listener
 
     def _stop_listening(self) -> None:
@@ -136,6 +136,7 @@ def _obstacle(what: str, error: BaseException) -> str:
         errno.ENOENT: "Waiting for the kubelet. If its folder is elsewhere, set -device-plugin-dir",
         errno.EACCES: denied,
         errno.EPERM: denied,
+        errno.ENOSPC: "Make room on its file system",
         errno.EROFS: "Mount the folder read-write",
     }
     cure = cures.get(getattr(error, "errno", None) or 0, "Waiting for the kubelet")

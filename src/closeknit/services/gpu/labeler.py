@@ -1,6 +1,7 @@
 """Keeps the node's GPU labels current: in a feature file of NFD, or on the node itself."""
 
 import asyncio
+import errno
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 300.0  # rare, because asking a GPU for its memory wakes it
-_RETRY_SECONDS = 5.0
+_CHECK_SECONDS = 5.0
 _SETTLE_SECONDS = 0.05
 
 
@@ -78,8 +79,10 @@ async def _keep_file(
     """Remove the file at the end: labels that nobody keeps true are worse than none."""
     try:
         while True:
-            written = _write(path, _with_caveats_said(labels()))
-            await changed(_REFRESH_SECONDS if written else _RETRY_SECONDS)
+            async with asyncio.TaskGroup() as tasks:
+                writer = tasks.create_task(_keep_written(path, _with_caveats_said(labels())))
+                await changed(_REFRESH_SECONDS)
+                writer.cancel()
     finally:
         with suppress(OSError):
             path.unlink()
@@ -91,13 +94,17 @@ def _with_caveats_said(labels: Labels) -> Labels:
     return labels
 
 
-def _write(path: Path, labels: Labels) -> bool:
-    try:
-        if update_file(path, feature_file.encode(labels.values).encode()):
-            news = {"topic": path, "repeat": True}
-            log.info("Wrote %d labels to %s", len(labels.values), path, extra=news)
-    except OSError as error:
-        message = "Cannot write %s (%s). Mount NFD's features.d folder read-write; still trying."
-        log.warning(message, path, error.strerror, extra={"topic": path})
-        return False
-    return True
+async def _keep_written(path: Path, labels: Labels) -> None:
+    """A write may fail for a while, and the file or its folder may be removed."""
+    content = feature_file.encode(labels.values).encode()
+    while True:
+        try:
+            if update_file(path, content):
+                news = {"topic": path, "repeat": True}
+                log.info("Wrote %d labels to %s", len(labels.values), path, extra=news)
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            cure = "Make room there" if full else "Mount NFD's features.d folder read-write"
+            message = "Cannot write %s (%s). %s; still trying."
+            log.warning(message, path, error.strerror, cure, extra={"topic": path})
+        await asyncio.sleep(_CHECK_SECONDS)

@@ -1,5 +1,6 @@
 """Where the GPU plugin finds and keeps things."""
 
+import os
 from pathlib import Path
 
 from msgspec import Struct
@@ -39,6 +40,7 @@ def plugin_paths(
 
     folder = Path(state or sockets / "closeknit").absolute()  # the kubelet spares folders
     top = root.locate("/")
+    specs = root.locate(node_paths.CDI_DIR) if cdi is None else Path(cdi) if cdi else None
     return PluginPaths(
         kubelet=sockets,
         state=folder,
@@ -49,6 +51,7 @@ def plugin_paths(
             pod_resources, f"{node_paths.KUBELET_DIR}/{node_paths.POD_RESOURCES_SOCKET}"
         ),
         feature_file=place(feature_file, node_paths.FEATURE_FILE),
-        cdi=root.locate(node_paths.CDI_DIR) if cdi is None else Path(cdi) if cdi else None,
-        create_cdi=bool(cdi),
+        cdi=specs,
+        # One that is there now is the runtime's, so it is made again if someone removes it.
+        create_cdi=bool(cdi or (specs and os.path.isdir(specs))),
     )

@@ -15,7 +15,6 @@ from closeknit.gpu.settings import CDI_KIND, NAMESPACE, ByPath, GpuSettings
 from closeknit.gpu.stock import Request, Stock
 from closeknit.host.discovery import sysfs
 from closeknit.host.handouts.cdi import CdiFolder
-from closeknit.host.handouts.link_folders import link_folder
 from closeknit.host.root import Root
 from closeknit.model.devices import Choice, Grant, NotGrantedError, Resource
 from closeknit.model.traffic import Traffic
@@ -142,6 +141,8 @@ class GpuPlugin:
         if self._neighbour and request:
             self._neighbour.granted(stock, request, ids)
         if stock.settings.by_path is ByPath.LINKS:
+            from closeknit.host.handouts.link_folders import link_folder
+
             gpus = filter(None, map(stock.gpu_of, ids))
             if folder := link_folder(self._paths.state, gpus):
                 grant = replace(

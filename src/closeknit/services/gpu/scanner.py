@@ -1,6 +1,7 @@
 """Looks at the node's GPUs, and says once what it makes of each."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,17 +16,20 @@ from closeknit.gpu.settings import GpuSettings
 from closeknit.gpu.stock import Stock
 from closeknit.host.discovery import sysfs
 from closeknit.host.discovery.gpus import read_gpus
-from closeknit.host.discovery.machine import discover_gpus
 from closeknit.host.root import Root
 from closeknit.host.state.state_file import StateFile
 from closeknit.model import wording
 from closeknit.model.devices import Resource
-from closeknit.model.gpu import INTEL, Gpu
+from closeknit.model.files import Files
+from closeknit.model.gpu import INTEL, Gpu, GpuKind
 
 if TYPE_CHECKING:
     from closeknit.services.gpu.health import HealthMonitor
 
 log = logging.getLogger(__name__)
+
+_MOST_READS = 3
+_ASK_AGAIN_SECONDS = 300.0
 
 
 def gpu_folders(root: Root) -> list[Path]:
@@ -49,15 +53,16 @@ class Scanner:
             state_folder / card_record.NAME, "cards renumbered by a reboot will go unnoticed"
         )
         self._cards = self._record.load(card_record.decode) or {}
-        self._asked: tuple[Sequence[Gpu], Sequence[Gpu]] = (), ()
+        self._asked: tuple[Sequence[Gpu], float] = (), 0.0  # about which GPUs, and when
+        self._memory: dict[str, int | None] = {}  # by Gpu.key
         self.gpus: Sequence[Gpu] = ()  # of any vendor
         self.stock = Stock(settings)
         self.has_scanned = False
         self.listeners: list[Callable[[], None]] = []
 
     def scan(self) -> tuple[Resource, ...]:
-        files, settings = self._root.look(), self.stock.settings
-        gpus = read_gpus(files)
+        settings = self.stock.settings
+        files, gpus = self._read()
         if self._health:
             self._health.watch([gpu for gpu in gpus if gpu.vendor == INTEL])
         judged = verdicts.judge(self._sized(gpus), settings)
@@ -71,25 +76,45 @@ class Scanner:
             unhealthy=self._health.unhealthy if self._health else (),
             groups={gpu.key: self._groups(gpu) for gpu in offered if settings.non_root_access},
         )
-        before = (self.gpus, self.stock) if self.has_scanned else None
-        self.has_scanned = True
-        self.gpus = [verdict.gpu for verdict in judged]
-        self.stock = Stock(
-            settings, built, bookable_memory(offered, self._sizing or LabelSettings())
-        )
-        for listener in self.listeners if (self.gpus, self.stock) != before else ():
-            listener()
-        return built
+        found = [verdict.gpu for verdict in judged]
+        stock = Stock(settings, built, bookable_memory(offered, self._sizing or LabelSettings()))
+        if not self.has_scanned or (found, stock) != (self.gpus, self.stock):
+            self.has_scanned, self.gpus, self.stock = True, found, stock
+            for listener in self.listeners:
+                listener()
+        return self.stock.offered
+
+    def _read(self) -> tuple[Files, Sequence[Gpu]]:
+        """A GPU that goes while it is read would seem to have another driver, or no NUMA node."""
+        for _ in range(_MOST_READS):
+            files = self._root.look()
+            cards = files.names(sysfs.DRM_DIR)
+            gpus = read_gpus(files)
+            if self._root.look().names(sysfs.DRM_DIR) == cards:
+                break
+        return files, gpus
 
     def _sized(self, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
-        """Asking wakes a GPU, so do it only when something has changed."""
         if self._sizing is None:
             return gpus
-        if gpus != self._asked[0]:
-            self._asked = gpus, discover_gpus(self._root)
-        known = {gpu.key: gpu.memory_bytes for gpu in self._asked[1]}
-        told = self._health.memory_bytes if self._health else {}
-        return [replace(gpu, memory_bytes=told.get(gpu.key) or known.get(gpu.key)) for gpu in gpus]
+        if self._should_ask(gpus):
+            from closeknit.host.discovery.machine import discover_gpus
+
+            self._asked = gpus, time.monotonic()
+            answers = {gpu.key: gpu.memory_bytes for gpu in discover_gpus(self._root)}
+            # One that fails to answer, being wedged or in a reset, has as much as before.
+            self._memory = {g.key: answers.get(g.key) or self._memory.get(g.key) for g in gpus}
+        known = {**self._memory, **(self._health.memory_bytes if self._health else {})}
+        return [replace(gpu, memory_bytes=known[gpu.key]) for gpu in gpus]
+
+    def _should_ask(self, gpus: Sequence[Gpu]) -> bool:
+        """Asking wakes a GPU, so do it only after a change, or rarely for an answer still owed."""
+        about, at = self._asked
+        if gpus != about:
+            return True
+        return time.monotonic() - at > _ASK_AGAIN_SECONDS and any(
+            gpu.kind is GpuKind.DISCRETE and not self._memory[gpu.key] for gpu in self.stock.gpus
+        )
 
     def _groups(self, gpu: Gpu) -> tuple[int, ...]:
         """Never root's group, which would open much else besides."""
@@ -102,7 +127,7 @@ class Scanner:
     def _record_cards(self, gpus: Sequence[Gpu]) -> None:
         for warning in verdicts.renumbered(self._cards, gpus):
             log.warning("%s", warning)
-        self._cards |= verdicts.card_addresses(gpus)
+        self._cards = verdicts.recorded(self._cards, gpus)
         if self._cards:
             self._record.save(card_record.encode(self._cards))
 
