@@ -1,84 +1,70 @@
 """How strongly the containers that are already placed draw a new one to each pool."""
 
 from collections import Counter
-from collections.abc import Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from closeknit.model.wishes import Expression, Operator
-from closeknit.model.workload import Sharing, Workload
-from closeknit.placement.ledger import Ledger
+from closeknit.model import wording
+from closeknit.model.workload import Placed, Workload
+from closeknit.placement.expressions import Selector, TooCostlyError
+from closeknit.placement.ledger import TENANT_KINDS, Ledger
 from closeknit.placement.pools import Pool
 
 _COLOCATION_WEIGHT = 10
 _FADE = 0.75  # for each step in the tree
-_NEGATIVE = {
-    Operator.NOT_EQUAL,
-    Operator.NOT_IN,
-    Operator.MATCHES_NOT,
-    Operator.MATCHES_NONE,
-    Operator.NOT_EXIST,
-}
-_GLOBBING = {Operator.MATCHES, Operator.MATCHES_NOT, Operator.MATCHES_ANY, Operator.MATCHES_NONE}
-_CONTAINER_KEYS = {"name": "name", "namespace": "namespace", "qosclass": "qos", "id": "id"}
-_POD_KEYS = _CONTAINER_KEYS | {"name": "pod_name", "id": "pod_id", "uid": "pod_uid"}
 
 
-def weights(ledger: Ledger, workload: Workload) -> Mapping[Pool, int]:
+class Pull(NamedTuple):
+    weights: Mapping[Pool, int]
+    unmet: tuple[str, ...] = ()
+
+    def scores(self, pool: Pool) -> tuple[float, float]:
+        """The pull of the pools that overlap this one; then, to break ties, of all the others."""
+        overlapping = apart = 0.0
+        for other, weight in self.weights.items():
+            pull = weight * _FADE ** pool.steps_to(other)
+            if other.cpus & pool.cpus:
+                overlapping += pull
+            else:
+                apart += pull
+        return round(overlapping, 6), round(apart, 6)
+
+
+def pull_on(ledger: Ledger, workload: Workload) -> Pull:
     """By the container's own rules, or without any by the configuration's colocation."""
-    settings, rules = ledger.policy.settings, workload.wishes.affinity
-    found: Counter[Pool] = Counter()
-    if not (rules or settings.colocate_pods or settings.colocate_namespaces):
-        return found
-    for placed in ledger.placed.values():
-        other = placed.workload
-        if placed.placement.sharing in (Sharing.RESERVED, Sharing.PRESERVED):
-            continue  # it is in no pool of its own choice
-        same_pod = other.pod_uid == workload.pod_uid
-        for rule in rules:
-            if (_holds(rule.scope, other) if rule.scope else same_pod) and _holds(
-                rule.match, other
-            ):
-                found[ledger.pool_of(placed)] += rule.weight
-        if not rules:
-            same_namespace = settings.colocate_namespaces and other.namespace == workload.namespace
-            if ties := (settings.colocate_pods and same_pod) + same_namespace:
-                found[ledger.pool_of(placed)] += ties * _COLOCATION_WEIGHT
-    return found
+    if workload.wishes.affinity:
+        return _by_rules(ledger, workload)
+    settings, weights = ledger.policy.settings, Counter[Pool]()
+    for placed in _tenants(ledger.of_pod(workload.pod_uid)) if settings.colocate_pods else ():
+        weights[ledger.pool_of(placed)] += _COLOCATION_WEIGHT
+    for pool in ledger.policy.pools if settings.colocate_namespaces else ():
+        if count := ledger.tenants_from(workload.namespace, pool):
+            weights[pool] += count * _COLOCATION_WEIGHT
+    return Pull(weights)
 
 
-def scores(pool: Pool, weights: Mapping[Pool, int]) -> tuple[float, float]:
-    """The pull of the pools that overlap this one; then, to break ties, of all the others."""
-    overlapping = apart = 0.0
-    for other, weight in weights.items():
-        pull = weight * _FADE ** pool.steps_to(other)
-        if other.cpus & pool.cpus:
-            overlapping += pull
-        else:
-            apart += pull
-    return round(overlapping, 6), round(apart, 6)
+def _by_rules(ledger: Ledger, workload: Workload) -> Pull:
+    rules, selector = workload.wishes.affinity, Selector()
+    own = _tenants(ledger.of_pod(workload.pod_uid))
+    everyone = _tenants(ledger.placed.values()) if any(rule.scope for rule in rules) else []
+    weights, skipped = Counter[Pool](), 0
+    for rule in rules:
+        try:
+            scope = selector.select(rule.scope, everyone) if rule.scope else own
+            pools = Counter([one.placement.pool for one in selector.select(rule.match, scope)])
+        except TooCostlyError:
+            skipped += 1
+            continue
+        for name, count in pools.items():
+            weights[ledger.policy.pool_named[name]] += count * rule.weight
+    if not skipped:
+        return Pull(weights)
+    note = (
+        f"It was placed without {wording.count(skipped, 'affinity rule')} that would take too long "
+        "on this node. Use fewer rules, keys and globs."
+    )
+    return Pull(weights, (note,))
 
 
-def _holds(expression: Expression, workload: Workload) -> bool:
-    operator, wanted = expression.operator, expression.values
-    if operator is Operator.ALWAYS_TRUE:
-        return True
-    parts = [_value(key, workload) for key in expression.keys]
-    value = expression.separator.join(part or "" for part in parts)
-    if all(part is None for part in parts):
-        found = False
-    elif operator in (Operator.EXISTS, Operator.NOT_EXIST):
-        found = True
-    elif operator in _GLOBBING:
-        found = any(fnmatchcase(value, glob) for glob in wanted)
-    else:
-        found = value in wanted or (operator not in _NEGATIVE and "*" in wanted)
-    return found != (operator in _NEGATIVE)
-
-
-def _value(key: str, workload: Workload) -> str | None:
-    of_pod = key.startswith("pod/")
-    key = key.removeprefix("pod/")
-    if key.startswith("labels/"):
-        return (workload.pod_labels if of_pod else workload.labels).get(key.removeprefix("labels/"))
-    attribute = (_POD_KEYS if of_pod else _CONTAINER_KEYS).get(key)
-    return str(getattr(workload, attribute)) if attribute else None
+def _tenants(among: Iterable[Placed]) -> list[Placed]:
+    return [placed for placed in among if placed.placement.sharing in TENANT_KINDS]

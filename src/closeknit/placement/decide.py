@@ -17,6 +17,7 @@ from closeknit.placement.demand import Anchor, Demand, GpuSite, anchor_of, deman
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.place import is_cold, place
 from closeknit.placement.policy import Policy
+from closeknit.placement.pools import Pool
 
 
 def admit(ledger: Ledger, workload: Workload, sites: Sequence[GpuSite] = ()) -> Ledger:
@@ -48,14 +49,18 @@ def _demand_among(ledger: Ledger, workload: Workload, sites: Sequence[GpuSite]) 
     demand = demand_of(ledger.policy, workload)
     if workload.gpus or not sites:
         return demand
-    cards, held = {site.card for site in sites}, (p.workload.gpus for p in ledger.placed.values())
-    # One that has all of several cards is most often a monitor, which takes no share.
-    users = Counter(c for gpus in held if len(gpus) < 2 or cards.difference(gpus) for c in gpus)
+    users = card_users(ledger.placed.values(), {site.card for site in sites})
     idle = open_ = 0
     for site in sites:
         idle |= site.cpus if not users[site.card] else 0
         open_ |= site.cpus if users[site.card] < site.shares else 0
     return replace(demand, keep_off=(idle, open_)) if open_ else demand
+
+
+def card_users(among: Iterable[Placed], cards: set[str]) -> Counter[str]:
+    """One that has all of several cards is most often a monitor, which takes no share."""
+    held = (placed.workload.gpus for placed in among if placed.workload.gpus)
+    return Counter(c for gpus in held if len(gpus) < 2 or cards.difference(gpus) for c in gpus)
 
 
 def release(ledger: Ledger, container_ids: Iterable[str]) -> Ledger:
@@ -64,10 +69,10 @@ def release(ledger: Ledger, container_ids: Iterable[str]) -> Ledger:
     draft = ledger.copy()
     for container_id in known:
         draft.remove(container_id)
-    return _bring_home(draft)
+    return _bring_home(draft, ledger)
 
 
-def _bring_home(ledger: Ledger) -> Ledger:
+def _bring_home(ledger: Ledger, before: Ledger) -> Ledger:
     """A container that shares CPUs away from its devices returns when there is room for it."""
     for placed in [placed for placed in ledger.placed.values() if placed.placement.unmet]:
         workload, placement = placed.workload, placed.placement
@@ -78,13 +83,20 @@ def _bring_home(ledger: Ledger) -> Ledger:
         if anchor_of(workload) is Anchor.LOOSE or pool not in home.lineage[1:] or demand.exclusive:
             continue
         between = home.lineage[: home.depth - pool.depth]
-        if all(ledger.spare(one, joining=placement.millicores) >= 0 for one in between):
+        # Its affinity may be what keeps it away, and is too costly to weigh at every release.
+        if workload.wishes.affinity and _can_join(before, between, placement.millicores):
+            continue
+        if _can_join(ledger, between, placement.millicores):
             draft = ledger.copy()
             try:
                 ledger = place(draft, workload, demand, draft.remove(workload.id))
             except NotPlacedError:  # the node is overfull, so it had better stay
                 continue
     return ledger
+
+
+def _can_join(ledger: Ledger, pools: Iterable[Pool], millicores: int) -> bool:
+    return all(ledger.spare(pool, joining=millicores) >= 0 for pool in pools)
 
 
 def end_cold_start(ledger: Ledger, container_id: str) -> Ledger:

@@ -6,6 +6,7 @@ decision keeps: each pool has enough free CPUs for all that is shared in it and 
 
 from collections.abc import Mapping
 from copy import copy
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -15,6 +16,10 @@ from closeknit.placement.demand import Anchor, anchor_of, memory_amounts
 from closeknit.placement.memory_map import ORDINARY
 from closeknit.placement.policy import Policy
 from closeknit.placement.pools import Pool
+
+TENANT_KINDS = (Sharing.POOL, Sharing.NONE)  # the others are in no pool of their own choice
+
+_Key = TypeVar("_Key")
 
 
 class Ledger:
@@ -30,26 +35,32 @@ class Ledger:
         # By anchor, then pool: what is shared in the subtree by those at least so anchored.
         self._millicores = [[0] * len(policy.pools) for _ in Anchor]
         self._sharers = [[0] * len(policy.pools) for _ in Anchor]
-        self._instances: dict[tuple[str, str], str] = {}
+        self._pods: dict[str, tuple[str, ...]] = {}  # UID -> its containers' ids, oldest first
+        self._by_namespace: dict[tuple[str, int], int] = {}  # (namespace, pool) -> tenants
 
     def copy(self) -> "Ledger":
         twin = copy(self)
         twin.placed, twin.zones = dict(self.placed), dict(self.zones)
-        twin.tenants, twin._instances = list(self.tenants), dict(self._instances)
+        twin.tenants, twin._pods = list(self.tenants), dict(self._pods)
+        twin._by_namespace = dict(self._by_namespace)
         twin._millicores = [list(row) for row in self._millicores]
         twin._sharers = [list(row) for row in self._sharers]
         return twin
 
     def add(self, placed: Placed) -> None:
         workload = placed.workload
+        if workload.id in self.placed:
+            self.remove(workload.id)
         self.placed[workload.id] = placed
-        self._instances[workload.pod_uid, workload.name] = workload.id
+        self._pods[workload.pod_uid] = (*self._pods.get(workload.pod_uid, ()), workload.id)
         self.taken |= placed.placement.exclusive.bits | placed.placement.idle.bits
         self._count(placed, 1)
 
     def remove(self, container_id: str) -> Placed:
         placed = self.placed.pop(container_id)
-        self._instances.pop((placed.workload.pod_uid, placed.workload.name), None)
+        pod_uid = placed.workload.pod_uid
+        if others := tuple(id_ for id_ in self._pods.pop(pod_uid) if id_ != container_id):
+            self._pods[pod_uid] = others
         self.taken &= ~(placed.placement.exclusive.bits | placed.placement.idle.bits)
         self._count(placed, -1)
         return placed
@@ -58,13 +69,23 @@ class Ledger:
         placed = self.remove(container_id)
         self.add(Placed(placed.workload, replace(placed.placement, **changes)))
 
+    def annotate(self, container_id: str, note: str) -> None:
+        """Say why it was moved. For one with ties, that is a wish not met."""
+        placed = self.placed[container_id]
+        if anchor_of(placed.workload) is Anchor.LOOSE:
+            self.amend(container_id, why=(*placed.placement.why, note))
+        else:
+            self.amend(container_id, unmet=(*placed.placement.unmet, note))
+
     def _count(self, placed: Placed, sign: int) -> None:
         workload, placement = placed.workload, placed.placement
         pool = self.pool_of(placed)
         if placement.sharing is Sharing.RESERVED:
             self.reserved_millicores += sign * placement.millicores
-        elif placement.sharing is not Sharing.PRESERVED:
+        elif placement.sharing in TENANT_KINDS:
             self.tenants[pool.index] += sign
+            if self.policy.settings.colocate_namespaces:
+                _tally(self._by_namespace, (workload.namespace, pool.index), sign)
         if placement.sharing is Sharing.POOL:
             for anchor in range(anchor_of(workload) + 1):
                 for around in pool.lineage:
@@ -77,16 +98,22 @@ class Ledger:
         if workload.qos is Qos.GUARANTEED:
             self.guaranteed_bytes += sign * amounts[ORDINARY]
         for page_size, size in amounts.items():
-            key = placement.mems.bits, page_size
-            if total := self.zones.pop(key, 0) + sign * size:
-                self.zones[key] = total
+            _tally(self.zones, (placement.mems.bits, page_size), sign * size)
 
     def pool_of(self, placed: Placed) -> Pool:
         return self.policy.pool_named[placed.placement.pool]
 
+    def of_pod(self, pod_uid: str) -> list[Placed]:
+        return [self.placed[id_] for id_ in self._pods.get(pod_uid, ())]
+
+    def tenants_from(self, namespace: str, pool: Pool) -> int:
+        """Counted only with `colocateNamespaces`."""
+        return self._by_namespace.get((namespace, pool.index), 0)
+
     def earlier_instance(self, workload: Workload) -> str | None:
         """A runtime can report a restarted container before the end of its last instance."""
-        return self._instances.get((workload.pod_uid, workload.name))
+        mates = (placed.workload for placed in reversed(self.of_pod(workload.pod_uid)))
+        return next((mate.id for mate in mates if mate.name == workload.name), None)
 
     @property
     def free(self) -> int:
@@ -125,3 +152,8 @@ class Ledger:
         """Millicores that nobody has asked for, in this pool taken alone."""
         free = (self.free & pool.cpus).bit_count()
         return free * MILLI - self._millicores[Anchor.LOOSE][pool.index]
+
+
+def _tally(sums: dict[_Key, int], key: _Key, amount: int) -> None:
+    if total := sums.pop(key, 0) + amount:
+        sums[key] = total

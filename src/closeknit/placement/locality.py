@@ -12,4 +12,4 @@ def is_local(ledger: Ledger, placed: Placed) -> bool:
         return True
     memory, placement = ledger.policy.memory, placed.placement
     cpus = placement.exclusive | shared_cpus(ledger, placed)
-    return not (cpus.bits & ~near or placement.mems.bits & memory.with_cpus & ~memory.near(near))
+    return not (cpus.bits & ~near or memory.beyond(placement.mems.bits, near))

@@ -36,6 +36,7 @@ class MemoryMap:
             for node in machine.numa_nodes
         }
         self.capacity = lru_cache(_ZONES_REMEMBERED)(self._capacity)
+        self.near = lru_cache(_ZONES_REMEMBERED)(self._near)
         self.home = lru_cache(_ZONES_REMEMBERED)(self._home)
         self.wider = lru_cache(_ZONES_REMEMBERED)(self._wider)
 
@@ -45,9 +46,13 @@ class MemoryMap:
     def kinds_in(self, zone: int) -> list[MemoryKind]:
         return [kind for kind in KINDS if self._of_kind[kind] & zone]
 
-    def near(self, cpus: int) -> int:
+    def _near(self, cpus: int) -> int:
         """The nodes of these CPUs, and those without CPUs that are nearest to them."""
         return NodeSet.of(node for node, served in self._served_by.items() if served & cpus).bits
+
+    def beyond(self, zone: int, cpus: int) -> int:
+        """The zone's nodes that belong to other CPUs than these."""
+        return zone & self.with_cpus & ~self.near(cpus)
 
     def cpus_near(self, node: int | None) -> int:
         return 0 if node is None else self._served_by.get(node, 0)

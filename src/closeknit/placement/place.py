@@ -41,6 +41,7 @@ def place(
             idle=CpuSet(picker.idle),
             cpu_class=demand.cpu_class,
             why=(demand.because, *reasons.why_pool(workload, option, options, unfit)),
+            unmet=ranker.pull.unmet,
         )
         if settled := _settle(ledger, workload, demand, placement, before):
             return relieve(settled, workload.title)
@@ -123,9 +124,7 @@ def _settle(
     if not zones.has_room(ledger, workload, home):
         ledger = zones.make_room(ledger, workload, home) or ledger
         zone = zones.widened(ledger, workload, home)
-    if anchor_of(workload) is Anchor.FIXED and zone & policy.memory.with_cpus & ~policy.memory.near(
-        near
-    ):
+    if anchor_of(workload) is Anchor.FIXED and policy.memory.beyond(zone, near):
         return None
     why = placement.why
     if zone != home:
@@ -133,7 +132,7 @@ def _settle(
             f"Memory spills over to the nodes {NodeSet(zone & ~home)}: {NodeSet(home)} is full.",
         )
     placement = replace(placement, mems=NodeSet(zone), why=why)
-    unmet = tuple(reasons.unmet_wishes(ledger, workload, demand, placement))
+    unmet = (*placement.unmet, *reasons.unmet_wishes(ledger, workload, demand, placement))
     ledger.add(Placed(workload, replace(placement, unmet=unmet)))
     return ledger
 
@@ -169,8 +168,8 @@ def relieve(ledger: Ledger, cause: str) -> Ledger:
             workload, old = placed.workload, placed.placement
             home = zones.home_zone(ledger, workload, pool.parent.cpus, is_cold(ledger, placed))
             why = "which is full" if cause == workload.title else f"to make room for {cause}"
-            note = f"It was moved to {pool.parent.name} from {old.pool}, {why}."
-            kind = "why" if anchor_of(workload) is Anchor.LOOSE else "unmet"
-            notes = {kind: (*getattr(old, kind), note)}
-            ledger.amend(workload.id, pool=pool.parent.name, mems=old.mems | NodeSet(home), **notes)
+            ledger.amend(workload.id, pool=pool.parent.name, mems=old.mems | NodeSet(home))
+            ledger.annotate(
+                workload.id, f"It was moved to {pool.parent.name} from {old.pool}, {why}."
+            )
     return ledger

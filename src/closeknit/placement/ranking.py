@@ -1,12 +1,13 @@
 """Orders the pools for one container. The order is total: ranks are compared field by field."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 from closeknit.model.pod import MILLI, Qos
 from closeknit.model.wishes import HintKind
 from closeknit.model.workload import Placed, Sharing, Workload
 from closeknit.placement import affinity, zones
-from closeknit.placement.demand import Anchor, Demand, hinted_cpus, leading_hints
+from closeknit.placement.demand import Anchor, Demand, hinted_cpus, leading_hints, memory_kinds
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.memory_map import ORDINARY
 from closeknit.placement.pools import Pool
@@ -89,7 +90,8 @@ class Ranker:
         self._demand = demand
         self._before = before
         self._joining = demand.millicores if demand.sharing is Sharing.POOL else None
-        self._weights = affinity.weights(ledger, workload)
+        self._memory_kinds = memory_kinds(policy, workload)
+        self._zones: dict[int, int] = {}  # by home zone, which many pools share
         self._hints = leading_hints(workload)
         self._strict = hinted_cpus(workload) if workload.wishes.strict_hints else 0
         self._isolated = policy.isolated.bits & ~ledger.taken if demand.isolated else 0
@@ -99,6 +101,10 @@ class Ranker:
         turbo = policy.classes and policy.classes.turbo
         self._needs_room = bool(turbo and demand.cpu_class and turbo.is_high(demand.cpu_class))
         self._spares: dict[Anchor, list[int]] = {}
+
+    @cached_property
+    def pull(self) -> affinity.Pull:
+        return affinity.pull_on(self._ledger, self._workload)
 
     def spares(self, pool: Pool, anchor: Anchor) -> list[int]:
         """How many CPUs each pool can give, once the container shares `pool`."""
@@ -156,11 +162,13 @@ class Ranker:
         demand, wishes = self._demand, self._workload.wishes
         supply = (self._isolated if isolated else self._ledger.free) & pool.cpus
         no_isolation = demand.isolated and not isolated
-        pull, far_pull = affinity.scores(pool, self._weights)
+        pull, far_pull = self.pull.scores(pool)
         closeness = self._closeness(pool)
         by_devices = any(hint.kind is not HintKind.MOUNT for hint in self._hints)
-        home = zones.home_zone(self._ledger, self._workload, pool.cpus)
-        zone = zones.widened(self._ledger, self._workload, home)
+        near = self._policy.memory.near(pool.cpus)
+        home = self._policy.memory.home(near, self._memory_kinds)
+        if (zone := self._zones.get(home)) is None:
+            zone = self._zones[home] = zones.widened(self._ledger, self._workload, home)
         room, tenants = self._ledger.room(pool), self._ledger.tenants[pool.index]
         if isolated:
             room = supply.bit_count() * MILLI
@@ -185,7 +193,7 @@ class Ranker:
             beside_gpus=sum(bool(pool.cpus & cpus) for cpus in demand.keep_off),
             moves_sharers=anchor is not Anchor.LOOSE,
             memory_nodes=zone.bit_count(),
-            memory_kinds=(home & ~self._policy.memory.near(pool.cpus)).bit_count(),
+            memory_kinds=(home & ~near).bit_count(),
             priority=(supply & preferred).bit_count() < demand.exclusive,
             size=-pool.depth,
             far_affinity=-far_pull,

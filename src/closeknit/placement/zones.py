@@ -52,10 +52,11 @@ def up_to_limit(ledger: Ledger, workload: Workload, zone: int) -> int:
 
 def make_room(ledger: Ledger, workload: Workload, zone: int) -> Ledger | None:
     """Widen the zones of containers that rank lower, if that lets this one have its own."""
-    amounts, draft = memory_amounts(ledger.policy, workload), ledger.copy()
+    amounts, standing = memory_amounts(ledger.policy, workload), _standing(workload)
     if any(size > ledger.policy.memory.capacity(zone, page) for page, size in amounts.items()):
         return None
-    lower = [placed for placed in ledger.placed.values() if _yields(placed.workload, workload)]
+    lower = [placed for placed in ledger.placed.values() if _yields(placed.workload, standing)]
+    draft = ledger.copy()
     lower.sort(key=lambda placed: (_standing(placed.workload), -placed.workload.resources.memory))
     tried = set()  # room in one zone can bring to light that a wider one is full
     while (full := _full_around(draft, zone, amounts)) and full not in tried:
@@ -73,10 +74,10 @@ def _standing(workload: Workload) -> tuple[Anchor, int]:
     return anchor_of(workload), _YIELDING_ORDER[workload.qos]
 
 
-def _yields(resident: Workload, newcomer: Workload) -> bool:
+def _yields(resident: Workload, newcomer: tuple[Anchor, int]) -> bool:
     """Among equals it is the newcomer that spreads out, so that nothing running is touched."""
-    fixed = anchor_of(resident) is Anchor.FIXED or resident.wishes.preserve_memory
-    return not fixed and _standing(resident) < _standing(newcomer)
+    own = _standing(resident)
+    return own < newcomer and own[0] is not Anchor.FIXED and not resident.wishes.preserve_memory
 
 
 def _move_out(draft: Ledger, placed: Placed, full: int, newcomer: Workload) -> None:
@@ -91,6 +92,5 @@ def _move_out(draft: Ledger, placed: Placed, full: int, newcomer: Workload) -> N
     note = (
         f"Its memory was widened to the nodes {NodeSet(zone)}, to make room for {newcomer.title}."
     )
-    kind = "why" if anchor_of(placed.workload) is Anchor.LOOSE else "unmet"
-    notes = {kind: (*getattr(placed.placement, kind), note)}
-    draft.amend(placed.workload.id, mems=NodeSet(zone), **notes)
+    draft.amend(placed.workload.id, mems=NodeSet(zone))
+    draft.annotate(placed.workload.id, note)
