@@ -20,7 +20,7 @@ from closeknit.model.workload import NotPlacedError
 from closeknit.placement import decide, joint
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.policy import Policy
-from closeknit.queries.plan import stock_of
+from closeknit.queries.gpu_use import stock_of
 
 LOADS = (0.7, 0.9)
 SEEDS, ARRIVALS = (1, 2, 3), 1000

@@ -15,7 +15,7 @@ from closeknit.model.devices import Choice
 from closeknit.placement import decide, joint
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.locality import is_local
-from closeknit.queries.plan import stock_of
+from closeknit.queries.gpu_use import stock_of
 from closeknit.services.cpu_policy.setup import policy_on
 from tests.support.placement import GIB, admitted, empty_ledger, placement_of, workload
 from tests.support.shared import REPOSITORY

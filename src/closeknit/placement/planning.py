@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from closeknit.gpu.fractions.booking import book, check_distinct, environment
@@ -41,6 +41,7 @@ class Planner(Struct, frozen=True):
     workloads_of: Callable[[Pod], Mapping[str, Workload]]  # by container
     make_request: Callable[[Pod, Container, str], Request]
     together: bool  # as the agent decides; otherwise as the two separate daemons do
+    unclaimed: Mapping[str, int] = field(default_factory=dict)  # shares in use, by card
 
     def plan(self, state: NodeState, pods: Sequence[Pod]) -> tuple[NodeState, list[PodPlan]]:
         """Containers are shown as they end up, and init containers as they were when they ran."""
@@ -107,22 +108,21 @@ class Planner(Struct, frozen=True):
         self, ledger: Ledger, claims: list[Claim], request: Request, user: Workload
     ) -> list[str]:
         stock, size = self.stock, request.container.limits[request.resource]
-        held = [claim for claim in claims if claim.key.resource == request.resource]
-        own = [claim for claim in held if claim.key.pod_uid == request.pod.uid]
+        own = [
+            c
+            for c in claims
+            if (c.key.pod_uid, c.key.resource) == (request.pod.uid, request.resource)
+        ]
         # The kubelet hands on what the pod's init containers had.
         reusable = {id_ for claim in own for id_ in claim.ids}
         reusable -= {id_ for claim in own if claim.role is not Role.INIT for id_ in claim.ids}
-        must, busy = sorted(reusable)[:size], {id_ for claim in held for id_ in claim.ids}
-        free = [id_ for id_ in stock.resources[request.resource].positions if id_ not in busy]
-        free = _without_unclaimed(stock, ledger, claims, free)
+        must, free = sorted(reusable)[:size], self._free(request.resource, claims)
         if len(must) + len(free) < size:
             raise NotGrantedError(
                 f"{request.title} needs {size} of {request.resource}, and {len(free)} are free"
             )
-        choice, chooser = (
-            Choice([*must, *free], must, size),
-            partial(choose, stock, claims, request),
-        )
+        choice = Choice([*must, *free], must, size)
+        chooser = partial(choose, stock, claims, request)
         ids = follow_orders(stock, claims, request, choice)
         if ids is None:
             ids = (
@@ -135,6 +135,17 @@ class Planner(Struct, frozen=True):
             check_distinct(stock, ids, request.resource)
         return ids
 
+    def _free(self, resource: str, claims: Sequence[Claim]) -> list[str]:
+        """Counted by card, since the IDs in use may be those of another number of shares."""
+        busy = {id_ for claim in claims for id_ in claim.ids}
+        used = Counter(gpu.card for gpu in map(self.stock.gpu_of, busy) if gpu)
+        used.update(self.unclaimed)
+        free: list[str] = []
+        for device in self.stock.resources[resource].devices:
+            left = max(len(device.ids) - used[device.name], 0) if device.healthy else 0
+            free += [id_ for id_ in device.ids if id_ not in busy][:left]
+        return free
+
     def _environment(self, request: Request, claim: Claim) -> dict[str, str]:
         resource = self.stock.resources[request.resource]
         grant = Grant.of(resource.devices[resource.positions[id_]] for id_ in claim.ids)
@@ -144,29 +155,6 @@ class Planner(Struct, frozen=True):
         return name_nodes_in_environment(resource, grant).env | environment(
             self.stock, request, claim, hierarchy
         )
-
-
-def _without_unclaimed(
-    stock: Stock, ledger: Ledger, claims: Sequence[Claim], ids: Sequence[str]
-) -> list[str]:
-    """Without the cluster no claims are kept, but the CPU policy saw who has which card.
-
-    One that has them all may be a monitor, which takes no share.
-    """
-    claimed = {claim.key[:2] for claim in claims}
-    workloads = (
-        p.workload for p in ledger.placed.values() if len(p.workload.gpus) < len(stock.gpus)
-    )
-    users = Counter(
-        card for one in workloads if (one.pod_uid, one.name) not in claimed for card in one.gpus
-    )
-    left = []
-    for device_id in ids:
-        if (gpu := stock.gpu_of(device_id)) and gpu.card and users[gpu.card]:
-            users[gpu.card] -= 1
-        else:
-            left.append(device_id)
-    return left
 
 
 def _show(state: NodeState, arrival: _Arrival) -> ContainerPlan:

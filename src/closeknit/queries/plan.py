@@ -11,17 +11,11 @@ from closeknit.formats.annotations.gpu_orders import make_request
 from closeknit.formats.config.agent_config import decode_agent_config
 from closeknit.formats.documents import decode_documents
 from closeknit.formats.pods.manifests import decode_pods
-from closeknit.formats.stored import gpu_claims, journal
-from closeknit.gpu.labels import LabelSettings, bookable_memory
-from closeknit.gpu.resources import build_resources
-from closeknit.gpu.settings import GpuSettings
-from closeknit.gpu.stock import Stock
-from closeknit.gpu.verdicts import judge
+from closeknit.formats.stored import journal
+from closeknit.gpu.labels import LabelSettings
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.root import Root, open_root
 from closeknit.model import node_paths
-from closeknit.model.gpu_claim import Claim
-from closeknit.model.machine import Machine
 from closeknit.model.pod import Pod
 from closeknit.model.policy import PolicySettings
 from closeknit.model.wishes import Wishes
@@ -31,6 +25,7 @@ from closeknit.placement.ledger import Ledger
 from closeknit.placement.planning import NodeState, Planner
 from closeknit.placement.policy import Policy
 from closeknit.placement.report import PodPlan
+from closeknit.queries.gpu_use import read_gpu_use, stock_of
 from closeknit.queries.pod_files import limit_pods, require_pods
 from closeknit.services.cpu_policy.setup import policy_on
 from closeknit.services.cpu_policy.workloads import workloads_of_pod
@@ -77,25 +72,17 @@ def make_plan(
         notes.append(f"Under this configuration {title} cannot keep the CPUs that it has.")
     # A TopologyAwarePolicy is nri-policy's, which has no say in the choice of GPUs.
     is_agents = not any(document["kind"].value for document in decode_documents(config, where))
+    gpus = read_gpu_use(root, stock_of(machine, settings.gpu, sizing), residents.values(), notes)
     planner = Planner(
-        stock_of(machine, settings.gpu, sizing),
+        gpus.stock,
         partial(workloads_of_pod if settings.cpu_policy else _left_alone, policy),
         make_request,
         together=is_agents and policy.settings.pin_cpu,
+        unclaimed=gpus.unclaimed,
     )
     pods = [replace(pod, uid=f"planned-{number}") for number, pod in enumerate(pods)]
-    state, plans = planner.plan(NodeState(adoption.ledger, _claims(root)), pods)
+    state, plans = planner.plan(NodeState(adoption.ledger, gpus.claims), pods)
     return Plan(state.ledger, plans)
-
-
-def stock_of(machine: Machine, settings: GpuSettings | None, sizing: LabelSettings) -> Stock:
-    if settings is None:
-        return Stock(GpuSettings())
-    verdicts = judge(machine.gpus, settings)
-    offered = [verdict.gpu for verdict in verdicts if verdict.offered]
-    return Stock(
-        settings, build_resources(verdicts, settings, None), bookable_memory(offered, sizing)
-    )
 
 
 def _left_alone(policy: Policy, pod: Pod) -> Mapping[str, Workload]:
@@ -115,8 +102,3 @@ def _residents(root: Root, state_folder: str | None) -> dict[str, Placed]:
     root, folder = (Root(state_folder), "") if state_folder else (root, node_paths.POLICY_STATE_DIR)
     content = root.look().read(path := f"{folder}/{journal.NAME}")
     return journal.decode(content, f"{root.name.rstrip('/')}{path}") if content else {}
-
-
-def _claims(root: Root) -> tuple[Claim, ...]:
-    content = root.look().read(path := f"{node_paths.GPU_STATE_DIR}/{gpu_claims.NAME}")
-    return tuple(gpu_claims.decode(content, f"{root.name.rstrip('/')}{path}")) if content else ()
