@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from closeknit.formats.documents import MAX_BYTES, MAX_DEPTH, MAX_VALUES, decode_documents
+from closeknit.formats.bounds import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from closeknit.formats.documents import decode_documents
 from closeknit.model.errors import InputError
 
 CLEAN = "# a note\nname: é\nlist:\n  - 1\n  - {on: true}\n"
@@ -60,6 +61,12 @@ def test_anchors_and_merge_keys():
     assert (document["c"], document["d"]) == ({"x": "0", "y": "1", "z": "2"}, document["b"])
 
 
+def test_punctuation_in_text_is_not_counted():
+    text = '\\\\", %TAG 😀' + ",:]" * MAX_VALUES
+    assert values(json.dumps([text, "\\", text])) == [[text, "\\", text]]
+    assert values("a: b %TAG c") == [{"a": "b %TAG c"}]
+
+
 def laughs():
     levels = (f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 10)}]" for n in range(1, 12))
     return "\n".join(["l0: &l0 x", *levels])
@@ -86,8 +93,11 @@ REFUSED = {
         "\n".join(["a0: &a0 x", *(f"a{n + 1}: &a{n + 1} [*a{n}]" for n in range(200))]),
         "nested more than",
     ),
-    "laughs": (laughs(), "1,000,000 values"),
-    "long JSON": (json.dumps([0] * MAX_VALUES), "1,000,000 values"),
+    "laughs": (laughs(), "200,000 keys and values"),
+    "long JSON": (json.dumps([0] * MAX_VALUES), "200,000 keys and values"),
+    "long text, repeated": (f"a: &a {'x' * (1 << 20)}\nb: [{'*a,' * 50}]", "200,000 keys"),
+    "tags": ("a: 1\n...\n%TAG !e! x\n---\nb: 1", "%TAG directive"),
+    "half a character": ('{"a": "\\ud83d!"}', "half a character"),
 }
 
 
@@ -112,6 +122,6 @@ class Gpu(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
 
 def test_typed_conversion_names_the_field_and_the_right_key():
     (document,) = decode_documents(b"a: [{sharedDevNum: 4}]\nb: [{sharedDevNun: 4}]", "f")
-    assert document["a"].convert(list[Gpu]) == [Gpu(4)]
+    assert document["a"].convert(list[Gpu], "Mend it") == [Gpu(4)]
     with pytest.raises(InputError, match=r"f: b\[0\]: .*'sharedDevNun'. Write sharedDevNum"):
-        document["b"].convert(list[Gpu])
+        document["b"].convert(list[Gpu], "Mend it")

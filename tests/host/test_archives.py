@@ -37,7 +37,7 @@ def unpack(tmp_path):
         (entry("a/" * 70 + "x"), "more than 64 folders deep"),
         (entry("x" * 2000), "longer than 1024"),
         (entry("x", type=tarfile.SYMTYPE, linkname="y" * 2000), "longer than 1024"),
-        (entry("x", size=MAX_FILE_BYTES + 1), "larger than 16 MiB"),
+        (entry("x", bytes(MAX_FILE_BYTES + 1)), "larger than 16 MiB"),
     ],
     ids=["escape", "depth", "name", "link", "file"],
 )

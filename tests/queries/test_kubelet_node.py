@@ -19,7 +19,8 @@ from closeknit.host.samples.cpus import CpuLayout
 from closeknit.model.errors import InputError
 from closeknit.model.idset import IdSet
 from closeknit.model.kubelet import CpuOption, KnownDevice, KubeletSettings, Owner
-from closeknit.queries.kubelet_node import KubeletPaths, read_kubelet_node
+from closeknit.model.node_paths import KubeletPaths
+from closeknit.queries.kubelet_node import read_kubelet_node
 from tests.support.cli import closeknit
 from tests.support.shared import SHARED, needs_shared
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import SequenceMatcher
+from itertools import islice
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,7 +14,9 @@ from closeknit.model.errors import InputError
 T = TypeVar("T")
 
 _LONGEST_SHOWN = 60
+_LONGEST_PARSED = 64 << 10  # above any list of CPUs
 _LEAST_LIKENESS = 0.74  # lets in two swapped letters of four
+_MOST_COMPARED = 500  # keys of one mapping; no Kubernetes object has as many fields
 _SHAPES = {dict: "a mapping", list: "a list", bool: "true or false", type(None): "empty"}
 _TRUE, _FALSE = ("1", "t", "true"), ("0", "f", "false")
 
@@ -95,10 +98,11 @@ class Field:
 
     def integer(self, lowest: int, highest: int) -> int:
         text = self.text()
-        if not re.fullmatch(r"[-+]?[0-9]{1,20}", text) or not lowest <= int(text) <= highest:
+        match = re.fullmatch(r"([-+]?[0-9]{1,20})(\.0+)?", text)  # kubectl takes 4.0 for 4 too
+        if not match or not lowest <= int(match[1]) <= highest:
             cure = f"Give a whole number from {lowest} to {highest}"
             raise self.error(f"cannot be {shown(text)}" if text else "is missing", cure)
-        return int(text)
+        return int(match[1])
 
     def choice(self, known: Collection[str], default: str) -> str:
         if (word := self.text() or default) not in known:
@@ -107,19 +111,20 @@ class Field:
 
     def parsed(self, parse: Callable[[str], T], cure: str) -> T:
         """`parse` says what is wrong in a ValueError."""
+        if len(self.text()) > _LONGEST_PARSED:
+            raise self.error(f"is longer than {_LONGEST_PARSED:,} characters", cure)
         try:
             return parse(self.text())
         except ValueError as error:
             raise self.error(str(error), cure) from error
 
-    def convert(self, into: type[T]) -> T:
+    def convert(self, into: type[T], cure: str) -> T:
         """Build a msgspec type in one go. Faster than a walk, for long lists of small records."""
         try:
             return msgspec.convert(self.value, into, strict=False)
         except msgspec.ValidationError as error:
             problem, _, path = str(error).removesuffix("`").partition(" - at `$")
             place = Field(None, self.file, (self.path + path).removeprefix("."))
-            cure = "Correct it"
             if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.S):
                 problem = f"has the unknown key {shown(unknown[1])}"
                 right = meant(unknown[1], _keys_of(into))
@@ -133,8 +138,8 @@ class Field:
 
     def slips(self, known: Collection[str]) -> dict[str, str]:
         """Among keys that would be ignored, find those that look like a known one."""
-        near = {key: meant(key, known) for key in self._mapping() if key not in known}
-        return {key: right for key, right in near.items() if right}
+        unknown = islice((key for key in self._mapping() if key not in known), _MOST_COMPARED)
+        return {key: right for key in unknown if (right := meant(key, known))}
 
     def refuse_slips(self, *known: str) -> None:
         for key, right in self.slips(known).items():

@@ -1,11 +1,14 @@
 """Opens whatever `--root` names: a folder, a snapshot archive or a sample machine."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from closeknit.formats.stored import snapshot_manifest
 from closeknit.host.files.folder import Folder
+from closeknit.host.files.rationed import Rationed
 from closeknit.host.files.tree import Tree
+from closeknit.model import wording
 from closeknit.model.errors import InputError
 from closeknit.model.files import Files
 
@@ -28,7 +31,9 @@ class Root:
 
     def look(self) -> Files:
         """Return the node's files as they are now."""
-        return self._tree or Folder(Path(self.name), self._moved)
+        if self._tree:
+            return Rationed(self._tree, self.name)
+        return Folder(Path(self.name), self._moved)
 
     def locate(self, path: str) -> Path | None:
         """Return where a path of the node is for this process; None if the root is in memory."""
@@ -38,8 +43,10 @@ class Root:
 def open_root(name: str, moved: Mapping[str, Path] | None = None) -> Root:
     """Like Root(), but insist that there is a node in it."""
     root = Root(name, moved)
-    if root.look().resolve("/sys") is None:
-        raise InputError(name, "holds no sys/ folder", _CURE)
+    if (files := root.look()).resolve("/sys") is None:
+        inner = [os.path.join(name, top[1:]) for top in _tops(files, "")]
+        cure = f"Give {wording.listing(inner[:3], 'or')}" if inner else _CURE
+        raise InputError(name, "holds no sys/ folder", cure)
     return root
 
 
@@ -50,20 +57,35 @@ def _load_tree(name: str) -> Tree | None:
 
         return build_sample(name.removeprefix(SAMPLE_PREFIX))
     try:
-        Path(name).stat()
+        os.stat(name)
     except OSError as error:
         raise InputError(name, f"cannot be opened ({error.strerror})", _CURE) from error
     if Path(name).is_dir():
         return None
     from closeknit.host.files.archive import unpack
 
-    return _without_wrapper(unpack(Path(name)))
+    return _without_wrappers(unpack(Path(name)), name)
 
 
-def _without_wrapper(tree: Tree) -> Tree:
-    """`tar cf node.tar node/` puts the whole root inside one more folder."""
-    if tree.resolve("/sys") is None:
-        for wrapper in tree.names("/"):
-            if tree.resolve(f"/{wrapper}/sys"):
-                return tree.below(f"/{wrapper}")
-    return tree
+def _without_wrappers(tree: Tree, name: str) -> Tree:
+    """`tar cf node.tar /tmp/node` puts the whole root inside more folders."""
+    files, folder = Rationed(tree, name), ""
+    if _is_top(files, folder):
+        return tree
+    while not (tops := _tops(files, folder)):
+        inner = [one for one in files.names(folder) if f"{folder}/{one}" in tree.folders]
+        if len(inner) != 1:
+            return tree
+        folder += f"/{inner[0]}"
+    if len(tops) > 1:
+        raise InputError(name, f"holds {len(tops)} nodes", "Unpack it, and give one folder")
+    return tree.below(tops[0])
+
+
+def _tops(files: Files, folder: str) -> list[str]:
+    inner = (f"{folder}/{name}" for name in files.names(folder))
+    return [path for path in inner if not files.link(path) and _is_top(files, path)]
+
+
+def _is_top(files: Files, folder: str) -> bool:
+    return any(files.resolve(folder + sign) for sign in ("/sys", snapshot_manifest.PATH))

@@ -1,17 +1,56 @@
 """Files that a user names on the command line."""
 
+import errno
+import os
+import stat
 import sys
+from functools import cache
+from typing import BinaryIO
 
-from closeknit.formats.documents import MAX_BYTES
+from closeknit.formats.bounds import MAX_BYTES
 from closeknit.model.errors import InputError
+
+_CURES = {
+    errno.EACCES: "Check its permissions, or run as root",
+    errno.EISDIR: "Give a file, not a folder",
+}
+
+
+def title(name: str) -> str:
+    return "standard input" if name == "-" else name
+
+
+def unreadable(name: str, error: OSError) -> InputError:
+    cure = _CURES.get(error.errno or 0, "Check the path")
+    return InputError(title(name), f"cannot be read ({error.strerror})", cure)
 
 
 def read_user_file(name: str) -> bytes:
-    """`-` is standard input. Pipes work too. A byte over the limit lets the decoder refuse it."""
+    """`-` is standard input. A pipe can be read only once, so it gives the same again."""
     try:
         if name == "-":
-            return sys.stdin.buffer.read(MAX_BYTES + 1)
-        with open(name, "rb") as file:
-            return file.read(MAX_BYTES + 1)
+            if sys.stdin is None:
+                raise InputError(title(name), "is closed", "Give a file")
+            return _read_stream_once(sys.stdin.buffer)
+        if stat.S_ISFIFO((facts := os.stat(name)).st_mode):
+            return _read_pipe_once(name, facts.st_ino)
+        return _read_file(name)
     except OSError as error:
-        raise InputError(name, f"cannot be read ({error.strerror})", "Check the path") from error
+        raise unreadable(name, error) from error
+
+
+def _read(stream: BinaryIO) -> bytes:
+    return stream.read(MAX_BYTES + 1)  # a byte over the limit lets the decoder refuse it
+
+
+def _read_file(name: str) -> bytes:
+    with open(name, "rb") as file:
+        return _read(file)
+
+
+_read_stream_once = cache(_read)
+
+
+@cache
+def _read_pipe_once(name: str, _inode: int) -> bytes:
+    return _read_file(name)

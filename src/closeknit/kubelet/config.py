@@ -6,8 +6,12 @@ from closeknit.formats.fields import Field
 from closeknit.formats.kubelet import kubelet_config
 from closeknit.kubelet.layout import Layout
 from closeknit.kubelet.place import Place
+from closeknit.model import wording
 from closeknit.model.errors import InputError
 from closeknit.model.kubelet import KubeletSettings
+
+MAX_DROP_INS = 100
+MAX_DROP_IN_BYTES = 256 << 10  # of all together
 
 
 def read_settings(layout: Layout) -> tuple[KubeletSettings | None, list[str]]:
@@ -19,10 +23,7 @@ def read_settings(layout: Layout) -> tuple[KubeletSettings | None, list[str]]:
         cure = "Give it, or a dump of /configz, with --kubelet-config"
         raise InputError(str(layout.config), "is the running kubelet's file, but is missing", cure)
     if layout.drop_ins:
-        drop_ins = [
-            kubelet_config.decode_layer(place.read() or b"", str(place), drop_in=True)
-            for place in _drop_ins(layout.drop_ins)
-        ]
+        drop_ins = list(_read_drop_ins(layout.drop_ins))
         layers += drop_ins
         if drop_ins and layout.drop_ins_guessed:
             notes.append(f"Taking {layout.drop_ins} for the kubelet's drop-in folder.")
@@ -39,6 +40,18 @@ def read_settings(layout: Layout) -> tuple[KubeletSettings | None, list[str]]:
     notes += [note for layer in layers for note in kubelet_config.slips(layer)]
     flags = layout.flags.settings if layout.flags else Field(None, "")
     return kubelet_config.merge(layers, flags), notes
+
+
+def _read_drop_ins(folder: Place) -> Iterator[Field]:
+    total = 0
+    for count, place in enumerate(_drop_ins(folder), start=1):
+        content = place.read() or b""
+        if count > MAX_DROP_INS or (total := total + len(content)) > MAX_DROP_IN_BYTES:
+            problem = (
+                f"holds more than {MAX_DROP_INS} drop-ins or {wording.size(MAX_DROP_IN_BYTES)}"
+            )
+            raise InputError(str(folder), problem, "Give the right one with --kubelet-config-dir")
+        yield kubelet_config.decode_layer(content, str(place), drop_in=True)
 
 
 def _drop_ins(folder: Place) -> Iterator[Place]:

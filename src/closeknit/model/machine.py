@@ -7,6 +7,10 @@ from msgspec import Struct
 from closeknit.model.gpu import Gpu
 from closeknit.model.idset import CpuSet
 
+# The most that a kernel can be built for, so every id is lower.
+MAX_CPUS = 8192
+MAX_NODES = 1024
+
 
 class CoreKind(StrEnum):
     PERFORMANCE = "performance"  # also every core of a machine that has one kind

@@ -17,8 +17,6 @@ from closeknit.services.kubelet_places import locate_files, locate_socket, top_o
 if TYPE_CHECKING:
     from closeknit.kubelet.pod_resources import Report
 
-__all__ = ["KubeletFacts", "KubeletPaths", "read_kubelet", "read_kubelet_node"]
-
 _FOUND = KubeletPaths()
 
 

@@ -1,14 +1,13 @@
 """Reads the pods in the files that a user names."""
 
+import os
 from collections.abc import Sequence
-from pathlib import Path
 
-from closeknit.formats.pods.manifests import decode_pods
-from closeknit.host.user_files import read_user_file
+from closeknit.formats.pods.manifests import MAX_PODS, decode_pods
+from closeknit.host.user_files import read_user_file, title, unreadable
 from closeknit.model.errors import InputError
 from closeknit.model.pod import Pod
 
-MAX_PODS = 1000
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -16,19 +15,22 @@ def read_pods(names: Sequence[str], notes: list[str]) -> list[Pod]:
     """A folder stands for the manifests in it, as with `kubectl apply -f`."""
     pods = []
     for name in names:
-        for file in _manifests_in(name) if Path(name).is_dir() else [name]:
-            found, skipped = decode_pods(read_user_file(file), _title(file))
+        for file in _manifests_in(name) if os.path.isdir(name) else [name]:
+            found, skipped = decode_pods(read_user_file(file), title(file))
             pods += found
             notes += skipped
-    return require_pods(pods, ", ".join(map(_title, names)))
-
-
-def _title(name: str) -> str:
-    return "standard input" if name == "-" else name
+            limit_pods(len(pods))
+    return require_pods(pods, ", ".join(map(title, names)))
 
 
 def _manifests_in(folder: str) -> list[str]:
-    return sorted(str(path) for path in Path(folder).glob("*") if path.suffix in _SUFFIXES)
+    """Not hidden files, such as an editor's locks and macOS's `._`, nor folders and pipes."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise unreadable(folder, error) from error
+    paths = (os.path.join(folder, n) for n in names if n.endswith(_SUFFIXES) and n[0] != ".")
+    return [path for path in paths if os.path.isfile(path) or not os.path.exists(path)]
 
 
 def require_pods(pods: list[Pod], where: str) -> list[Pod]:

@@ -1,5 +1,6 @@
 """Packs one node into an archive that reads as the node itself does."""
 
+import os
 from pathlib import Path
 
 from msgspec import UNSET
@@ -16,7 +17,7 @@ from closeknit.formats.stored import (
 from closeknit.host.atomic import replace_file
 from closeknit.host.discovery.gpus import read_gpus
 from closeknit.host.discovery.machine import discover_gpus, discover_machine
-from closeknit.host.files.archive import packer_for
+from closeknit.host.files.archive import DamagedArchiveError, packer_for
 from closeknit.host.files.tree import Tree
 from closeknit.host.power.backends import describe, open_speed_select
 from closeknit.host.root import Root, open_root
@@ -25,8 +26,9 @@ from closeknit.kubelet.pod_folders import log_folders
 from closeknit.model import node_paths
 from closeknit.model.errors import InputError
 from closeknit.model.node_paths import KubeletPaths
-from closeknit.queries.kubelet_node import KubeletFacts, read_kubelet
+from closeknit.queries.kubelet_node import read_kubelet
 from closeknit.queries.surroundings import read_surroundings
+from closeknit.services.kubelet_facts import KubeletFacts
 
 _CURE = "Name a file in a folder that exists and that you may write to"
 
@@ -34,6 +36,7 @@ _CURE = "Name a file in a folder that exists and that you may write to"
 def take_snapshot(root: str, file: Path, paths: KubeletPaths) -> tuple[int, list[str]]:
     """Write the whole archive or nothing, and return its size and notes on what it lacks."""
     pack = packer_for(str(file))
+    _check_replaceable(file)
     tree, notes = copy_node(open_root(root), paths)
     content = pack(tree)
     try:
@@ -41,6 +44,18 @@ def take_snapshot(root: str, file: Path, paths: KubeletPaths) -> tuple[int, list
     except OSError as error:
         raise InputError(str(file), f"cannot be written ({error.strerror})", _CURE) from error
     return len(content), notes
+
+
+def _check_replaceable(file: Path) -> None:
+    """What cannot be opened, and is not plainly damaged, may be a newer closeknit's."""
+    try:
+        if os.path.isfile(file):
+            Root(os.path.abspath(file))
+    except DamagedArchiveError:
+        pass
+    except InputError as error:
+        cure = "It was not replaced: remove it, or choose another name"
+        raise InputError(error.where, error.problem, cure) from error
 
 
 def copy_node(root: Root, paths: KubeletPaths) -> tuple[Tree, list[str]]:

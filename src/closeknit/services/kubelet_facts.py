@@ -49,12 +49,11 @@ def node_of(facts: KubeletFacts, machine: Machine) -> KubeletNode:
 def known_devices(
     top: Place, state: StateFiles, report: "Report | None"
 ) -> Mapping[str, tuple[KnownDevice, ...]] | None:
-    devices = None
     if (content := (top / devices_file.PATH).read()) is not None:
-        devices = devices_file.decode(content, str(top / devices_file.PATH))
-    elif report:  # it leaves out a resource that has no healthy device
-        devices = dict.fromkeys(state.registered or (), ()) | report.devices
-    return devices
+        return devices_file.decode(content, str(top / devices_file.PATH))
+    if report:  # it leaves out a resource that has no healthy device
+        return dict.fromkeys(state.registered or (), ()) | report.devices
+    return None
 
 
 def without_departed(

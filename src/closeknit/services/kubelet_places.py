@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from closeknit.formats.documents import MAX_BYTES
 from closeknit.formats.kubelet.kubelet_flags import KubeletFlags
 from closeknit.host.files.folder import Folder
 from closeknit.host.files.tree import Tree
 from closeknit.host.root import Root
+from closeknit.host.user_files import read_user_file
 from closeknit.kubelet.layout import Layout, Overrides, find_layout
 from closeknit.kubelet.place import Place
 from closeknit.kubelet.process import find_kubelet
@@ -27,7 +27,7 @@ def locate_files(top: Place, paths: KubeletPaths) -> Layout:
 def layout_with(top: Place, paths: KubeletPaths, flags: KubeletFlags | None) -> Layout:
     given = Overrides(
         folder=_folder(paths.kubelet_dir, "--kubelet-dir"),
-        config=_file(paths.kubelet_config, "--kubelet-config"),
+        config=_file(paths.kubelet_config),
         drop_ins=_folder(paths.kubelet_config_dir, "--kubelet-config-dir"),
         device_plugins=_folder(paths.device_plugin_dir, "--device-plugin-dir"),
     )
@@ -52,23 +52,15 @@ def _folder(path: str | None, option: str) -> Place | None:
     try:
         os.scandir(path).close()
     except OSError as error:
-        raise _unusable(path, option, error) from error
+        cure = "Run as root" if isinstance(error, PermissionError) else f"Check {option}"
+        raise InputError(path, f"cannot be opened ({error.strerror})", cure) from error
     return Place(Folder(Path("/")), os.path.realpath(path))
 
 
-def _file(path: str | None, option: str) -> Place | None:
+def _file(path: str | None) -> Place | None:
     """Read it here and now, since it may be a pipe, such as <(kubectl get --raw ...)."""
     if not path:
         return None
     tree = Tree()
-    try:
-        with open(path, "rb") as file:
-            tree.add_file(os.path.abspath(path), file.read(MAX_BYTES + 1))
-    except OSError as error:
-        raise _unusable(path, option, error) from error
+    tree.add_file(os.path.abspath(path), read_user_file(path))
     return Place(tree, os.path.abspath(path))
-
-
-def _unusable(path: str, option: str, error: OSError) -> InputError:
-    cure = "Run as root" if isinstance(error, PermissionError) else f"Check {option}"
-    return InputError(path, f"cannot be opened ({error.strerror})", cure)

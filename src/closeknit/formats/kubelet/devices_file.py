@@ -10,9 +10,13 @@ from closeknit.formats.fields import Field, shown
 from closeknit.model.errors import InputError
 from closeknit.model.idset import NodeSet
 from closeknit.model.kubelet import KnownDevice
+from closeknit.model.machine import MAX_NODES
 
 PATH = "/devices.json"
-NO_SUCH_NODE = 1024  # the kernel's ids are all lower
+MAX_VALUES = 1_000_000  # some plugins list a device for each MiB of memory
+
+_NO_SUCH_NODE = MAX_NODES
+_EXAMPLE = '[{"id": "a", "numa": [0], "healthy": true}]'
 
 
 class _Entry(Struct, forbid_unknown_fields=True):
@@ -23,20 +27,22 @@ class _Entry(Struct, forbid_unknown_fields=True):
 
 def node_set(ids: Iterable[int]) -> NodeSet:
     """Some plugins pass on sysfs's -1. To the kubelet that is a node, which no hint ever holds."""
-    return NodeSet.of(node if 0 <= node < NO_SUCH_NODE else NO_SUCH_NODE for node in ids)
+    return NodeSet.of(node if 0 <= node < MAX_NODES else _NO_SUCH_NODE for node in ids)
 
 
 def decode(content: bytes, where: str) -> dict[str, tuple[KnownDevice, ...]]:
-    documents = decode_documents(content, where)
+    documents = decode_documents(content, where, MAX_VALUES)
     if len(documents) != 1:
-        cure = 'Write {"RESOURCE": [{"id": "a", "numa": [0], "healthy": true}]}'
+        cure = f'Write {{"RESOURCE": {_EXAMPLE}}}'
         raise InputError(where, "does not hold exactly one object", cure)
     return {resource: _devices(field) for resource, field in documents[0].entries().items()}
 
 
 def _devices(field: Field) -> tuple[KnownDevice, ...]:
     devices: dict[str, KnownDevice] = {}
-    for entry in field.convert(list[_Entry]) if field.given else ():
+    for entry in (
+        field.convert(list[_Entry], f"Write a list like {_EXAMPLE}") if field.given else ()
+    ):
         if entry.id in devices:
             raise field.error(f"lists {shown(entry.id)} twice", "Give it once, with all its nodes")
         numa = None if entry.numa is None else node_set(entry.numa)

@@ -6,11 +6,12 @@ import msgspec
 
 from closeknit.formats import quantity
 from closeknit.formats.documents import decode_documents
-from closeknit.formats.fields import Field, shown, suggestion
+from closeknit.formats.fields import Field, meant, shown, suggestion
 from closeknit.formats.pods.pod_resources import read_amounts
 from closeknit.model.errors import InputError
 from closeknit.model.idset import CpuSet
 from closeknit.model.kubelet import CpuOption, KubeletSettings, Scope, TopologyPolicy
+from closeknit.model.machine import MAX_NODES
 from closeknit.model.pod import CPU, Amounts, is_memory
 
 _KIND = "KubeletConfiguration"
@@ -74,7 +75,6 @@ def merge(layers: Iterable[Field], flags: Field) -> KubeletSettings:
 def _settings(whole: Mapping[str, Field], maps: Mapping[str, dict[str, Field]]) -> KubeletSettings:
     topology = _options(maps["topologyManagerPolicyOptions"], [_CLOSEST, _MAX_NODES])
     cpu = _options(maps["cpuManagerPolicyOptions"], list(CpuOption))
-    reserved = [maps[key][CPU] for key in ("kubeReserved", "systemReserved") if CPU in maps[key]]
     fewest = _DEFAULTS.max_numa_nodes
     return KubeletSettings(
         policy=TopologyPolicy(whole["topologyManagerPolicy"].choice(list(TopologyPolicy), "none")),
@@ -88,10 +88,17 @@ def _settings(whole: Mapping[str, Field], maps: Mapping[str, dict[str, Field]]) 
         static_cpus=whole["cpuManagerPolicy"].choice(("none", "static"), "none") == "static",
         cpu_options=frozenset(CpuOption(name) for name, field in cpu.items() if field.flag()),
         reserved_cpus=whole["reservedSystemCPUs"].parsed(CpuSet.parse, 'Write a list like "0-3,8"'),
-        reserved_millicores=sum(quantity.read_milli(field) for field in reserved),
+        reserved_millicores=_millicores(maps["kubeReserved"]) + _millicores(maps["systemReserved"]),
         static_memory=whole["memoryManagerPolicy"].choice(("None", "Static"), "None") == "Static",
         reserved_memory=_reserved_memory(whole["reservedMemory"]),
     )
+
+
+def _millicores(reserved: dict[str, Field]) -> int:
+    for name, field in reserved.items():
+        if name != CPU and meant(name, [CPU]):  # a kubelet would not start
+            raise field.error("is not a resource", f"Write {CPU}")
+    return quantity.read_milli(reserved[CPU]) if CPU in reserved else 0
 
 
 def _options(options: dict[str, Field], known: list[str]) -> dict[str, Field]:
@@ -105,7 +112,7 @@ def _reserved_memory(field: Field) -> dict[int, Amounts]:
     nodes: dict[int, Amounts] = {}
     for entry in field.elements():
         entry.allow_only(("numaNode", "limits"))
-        node = entry["numaNode"].integer(0, 1023) if entry["numaNode"].given else 0
+        node = entry["numaNode"].integer(0, MAX_NODES - 1) if entry["numaNode"].given else 0
         limits = read_amounts(entry["limits"])
         for name in limits:
             if not is_memory(name):

@@ -6,9 +6,11 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
+from closeknit.model import wording
 from closeknit.model.errors import InputError
 from closeknit.model.idset import CpuSet, NodeSet
 from closeknit.model.kubelet import Assignments, KnownDevice, MemoryBlock, NodeMemory, Owner
+from closeknit.model.machine import MAX_CPUS, MAX_NODES
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -16,9 +18,10 @@ U = TypeVar("U")
 CPU_FILE = "cpu_manager_state"
 MEMORY_FILE = "memory_manager_state"
 DEVICE_FILE = "kubelet_internal_checkpoint"  # in the device plugin folder
+MAX_MANAGER_BYTES = 1 << 20  # of each of the first two
 
 _CURE = "Copy it from the node again; a kubelet would not start with it either"
-_Node = Annotated[int, Meta(ge=0, lt=1024)]
+_Node = Annotated[int, Meta(ge=0, lt=MAX_NODES)]
 _Bytes = Annotated[int, Meta(ge=0)]
 
 
@@ -83,6 +86,9 @@ def decode(contents: Mapping[str, bytes | None], places: Mapping[str, str]) -> S
     def load(name: str, into: type[T]) -> T | None:
         if (content := contents.get(name)) is None:
             return None
+        if name != DEVICE_FILE and len(content) > MAX_MANAGER_BYTES:
+            problem = f"is larger than {wording.size(MAX_MANAGER_BYTES)}"
+            raise InputError(places[name], problem, "Check that it is the right file")
         try:
             return msgspec.json.decode(content, type=into)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -91,7 +97,7 @@ def decode(contents: Mapping[str, bytes | None], places: Mapping[str, str]) -> S
     cpu, memory = load(CPU_FILE, _CpuFile), load(MEMORY_FILE, _MemoryFile)
     devices = load(DEVICE_FILE, _DeviceFile)
     try:
-        cpus = _by_owner(cpu.entries if cpu else None, CpuSet.parse)
+        cpus = _by_owner(cpu.entries if cpu else None, _cpus)
     except ValueError as error:
         raise InputError(places[CPU_FILE], f"is damaged ({error})", _CURE) from error
     states = (memory.machine_state if memory else None) or {}
@@ -107,6 +113,12 @@ def decode(contents: Mapping[str, bytes | None], places: Mapping[str, str]) -> S
         memory_policy=memory.policy_name if memory else None,
         registered={name: ids or [] for name, ids in registered.items()} if devices else None,
     )
+
+
+def _cpus(text: str) -> CpuSet:
+    if (cpus := CpuSet.parse(text)).bits >> MAX_CPUS:
+        raise ValueError(f"no CPU has the id {cpus.bits.bit_length() - 1}")
+    return cpus
 
 
 def _by_owner(

@@ -9,11 +9,14 @@ from msgspec.structs import replace
 from closeknit.formats.documents import decode_documents
 from closeknit.formats.fields import Field, meant, shown
 from closeknit.formats.pods import pod_resources, tile_hierarchy
+from closeknit.formats.pods.pod_resources import MAX_RESOURCES
 from closeknit.model import wording
+from closeknit.model.errors import InputError
 from closeknit.model.pod import Container, Pod, Role
 
+MAX_OBJECTS = 10_000
+MAX_PODS = 1000
 MAX_CONTAINERS = 1000
-MAX_RESOURCES = 100
 MAX_ANNOTATION_BYTES = 256 << 10  # the API server's limit
 
 _TEMPLATE = ("spec", "template")
@@ -38,12 +41,15 @@ _LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 def decode_pods(content: bytes, where: str) -> tuple[list[Pod], list[str]]:
     """Return one pod for each workload, and notes on the rest. There may be no pod at all."""
     pods, skipped = [], Counter[str]()
-    for document in decode_documents(content, where):
-        for kind, manifest in _objects(document, ""):
-            if _is_workload(kind, manifest):
-                pods.append(read_pod(manifest, _WORKLOADS[kind]))
-            else:
-                skipped[kind[:63]] += 1
+    objects = (one for top in decode_documents(content, where) for one in _objects(top, ""))
+    for count, (kind, manifest) in enumerate(objects, start=1):
+        if _is_workload(kind, manifest):
+            pods.append(read_pod(manifest, _WORKLOADS[kind]))
+        else:
+            skipped[kind[:63]] += 1
+        if len(pods) > MAX_PODS or count > MAX_OBJECTS:
+            problem = f"holds more than {MAX_PODS:,} pods or {MAX_OBJECTS:,} objects"
+            raise InputError(where, problem, "Give only those in question")
     kinds = [kind if number == 1 else f"{kind} ({number})" for kind, number in skipped.items()]
     note = f"{where}: skipped what is not a pod or a built-in workload: {wording.listing(kinds)}."
     return pods, [note] if kinds else []
@@ -86,8 +92,10 @@ def read_pod(manifest: Field, way: tuple[str, ...] = ()) -> Pod:
     for step in way:
         template = _descend(template, step)
     spec, metadata = _descend(template, "spec"), manifest["metadata"]
-    manifest.refuse_slips("metadata")
-    metadata.refuse_slips("name", "namespace")
+    for owner in (manifest, template) if way else (manifest,):
+        owner.refuse_slips("metadata")
+        _refuse_misplaced(owner, ("labels", "annotations"), "Indent it under metadata")
+        owner["metadata"].refuse_slips("name", "generateName", "namespace", "labels", "annotations")
     _refuse_misplaced(spec, _AMOUNT_KEYS, "Move it into a container's resources")
     spec.refuse_slips(*_SPEC_KEYS)
     status = Field(None, "") if way else manifest["status"]
@@ -162,7 +170,7 @@ def _read_containers(spec: Field, status: Field, metadata: Field) -> tuple[Conta
     for at, field in enumerate(first + apps):
         _refuse_misplaced(field, _AMOUNT_KEYS, "Indent it under resources")
         _refuse_misplaced(field, ("containers", "initContainers"), "Move it into the pod's spec")
-        field.refuse_slips("name", "resources", "restartPolicy")
+        field.refuse_slips("name", "resources", "restartPolicy", "env", "envFrom")
         if (name := _name(field["name"], _LABEL)) in containers:
             raise field["name"].error(f"two containers are called {name}", "Rename one")
         requests, limits = pod_resources.container_resources(field["resources"])

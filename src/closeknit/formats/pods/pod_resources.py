@@ -16,6 +16,8 @@ from closeknit.model.pod import (
     is_memory,
 )
 
+MAX_RESOURCES = 100
+
 _STANDARD = (CPU, MEMORY, "ephemeral-storage")
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _QUALIFIED = re.compile(rf"{_LABEL}(\.{_LABEL})*/[A-Za-z0-9]([-\w.]{{0,61}}[A-Za-z0-9])?", re.ASCII)
@@ -53,7 +55,13 @@ def pod_level_resources(resources: Field, pod: Pod) -> tuple[Amounts, Amounts]:
 
 
 def read_amounts(field: Field) -> Amounts:
-    return _amounts({name: quantity.read_milli(one) for name, one in field.entries().items()})
+    return _amounts({name: quantity.read_milli(one) for name, one in _entries(field).items()})
+
+
+def _entries(field: Field) -> dict[str, Field]:
+    if len(entries := field.entries()) > MAX_RESOURCES:
+        raise field.error(f"names more than {MAX_RESOURCES} different resources", "Remove some")
+    return entries
 
 
 def _amounts(millis: Amounts) -> Amounts:
@@ -68,7 +76,7 @@ def _read(resources: Field) -> tuple[dict[str, int], dict[str, int]]:
     """Amounts are in thousandths until they have been checked."""
     resources.allow_only(("requests", "limits", "claims"))
     requests, limits = (
-        {name: _read_one(name, field) for name, field in resources[part].entries().items()}
+        {name: _read_one(name, field) for name, field in _entries(resources[part]).items()}
         for part in ("requests", "limits")
     )
     return requests, limits

@@ -1,30 +1,31 @@
 """Tar archives to trees and back. Nothing is ever unpacked to disk."""
 
-import bz2
 import gzip
 import io
 import lzma
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, Self, cast
 
+from closeknit.formats.fields import shown
+from closeknit.formats.system import tar
 from closeknit.host.files.linked import MAX_FILE_BYTES
 from closeknit.host.files.tree import Tree
 from closeknit.model import wording
 from closeknit.model.errors import InputError
 
+MAX_PACKED_BYTES = 16 << 20
 MAX_UNPACKED_BYTES = 256 << 20
 MAX_ENTRIES = 250_000
 MAX_DEPTH = 64
 MAX_PATH_LENGTH = 1024
 
-_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ": lzma.open,
-    b"BZh": bz2.open,
-}
+_MAX_XZ_MEMORY = 65 << 20  # what the 64 MiB dictionary of `xz -9` takes
+_MAX_STREAMS = 5000  # bgzip and the like start one for each block
+_CHUNK = 1 << 20
+_GZIP, _XZ = b"\x1f\x8b", b"\xfd7zXZ"
+_OTHER_PACKINGS = {b"PK\3\4": "zip", b"BZh": "bzip2", b"\x28\xb5\x2f\xfd": "zstd", b"7z\xbc": "7z"}
 _PACKERS: dict[str, Callable[[bytes], bytes]] = {
     ".tar": bytes,
     ".tar.gz": gzip.compress,
@@ -34,103 +35,131 @@ _PACKERS: dict[str, Callable[[bytes], bytes]] = {
 _CURE = "Take a new one with `closeknit snapshot`"
 
 
+class DamagedArchiveError(InputError):
+    """No closeknit could open it, whatever its limits."""
+
+
 class _RefusedError(Exception):
     pass
 
 
-class _Metered:
-    """Counts what comes out of the decompressor, headers included."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self._total = 0
-
-    def read(self, size: int) -> bytes:
-        chunk = self._stream.read(size)
-        self._total += len(chunk)
-        _check_total(self._total)
-        return chunk
-
-
-class _Member(tarfile.TarInfo):
-    """tarfile takes a cut or damaged header for the archive's end, which would give half a node."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
-            raise
-        except tarfile.HeaderError as error:
-            raise tarfile.ReadError(str(error)) from error
-
-
 def unpack(path: Path) -> Tree:
+    """The content tells the packing, whatever the name says."""
     try:
         with path.open("rb") as file:
-            magic = file.peek(8)
-            openers = (opener for start, opener in _OPENERS.items() if magic.startswith(start))
-            stream = _Metered(next(openers, lambda plain: plain)(file))
-            source = cast("IO[bytes]", stream)
-            with tarfile.open(fileobj=source, mode="r|", tarinfo=_Member) as archive:
-                tree = _read_members(archive)
-            while stream.read(1 << 16):  # the checksum comes last
-                pass
-            return tree
+            content = bytearray()
+            for chunk in _unpacked(file):
+                _check_total(len(content) + len(chunk))
+                content += chunk
+        return _tree_of(memoryview(content))
     except _RefusedError as error:
         raise InputError(str(path), str(error), _CURE) from None
-    except PermissionError as error:
-        raise InputError(str(path), "cannot be read", "Check its permissions") from error
-    except (
-        tarfile.TarError,
-        lzma.LZMAError,
-        zlib.error,
-        EOFError,
-        OSError,
-        ValueError,
-        RecursionError,
-        MemoryError,
-    ) as error:
+    except tar.UnsupportedError as error:
+        raise InputError(str(path), f"holds {error}", _CURE) from None
+    except OSError as error:
+        problem = f"cannot be read ({error.strerror})"
+        raise InputError(str(path), problem, "Check the path and its permissions") from error
+    except (ValueError, lzma.LZMAError, zlib.error) as error:
         problem = f"is not a whole .tar, .tar.gz or .tar.xz archive ({error})"
-        raise InputError(str(path), problem, _CURE) from error
+        raise DamagedArchiveError(str(path), problem, _CURE) from error
 
 
-def _read_members(archive: tarfile.TarFile) -> Tree:
-    tree, total = Tree(), 0
-    for number, member in enumerate(archive):
-        if max(number, len(tree.folders)) >= MAX_ENTRIES:
-            raise _RefusedError(f"holds more than {MAX_ENTRIES:,} entries")
-        if not (path := _inner_path(member.name)):
-            continue
-        if member.isdir():
-            tree.add_folder(path)
-        elif member.issym():
-            _check_length(member.linkname)
-            tree.add_link(path, member.linkname)
-        elif member.islnk():
-            tree.add_file(path, tree.contents.get(_inner_path(member.linkname), b""))
-        elif member.size > MAX_FILE_BYTES:
-            raise _RefusedError(f"{path} is larger than {wording.size(MAX_FILE_BYTES)}")
-        else:
-            _check_total(total := total + member.size)  # sparse files grow after decompression
-            content = archive.extractfile(member)
-            tree.add_file(path, content.read() if content else b"")
+def _unpacked(file: io.BufferedReader) -> Iterator[bytes]:
+    chunk = file.read(_CHUNK)
+    if chunk.startswith((_GZIP, _XZ)):
+        if len(packed := chunk + file.read(MAX_PACKED_BYTES)) > MAX_PACKED_BYTES:
+            raise _RefusedError(f"is larger than {wording.size(MAX_PACKED_BYTES)} when packed")
+        yield from _streams(io.BytesIO(packed), _gunzip if chunk.startswith(_GZIP) else _unxz)
+        return
+    for magic, name in _OTHER_PACKINGS.items():
+        if chunk.startswith(magic):
+            raise _RefusedError(f"is packed with {name}, but should be a .tar, .tar.gz or .tar.xz")
+    while chunk:
+        yield chunk
+        chunk = file.read(_CHUNK)
+
+
+# gzip.open and lzma.open can bound neither the number of streams nor the dictionary.
+def _streams(packed: io.BytesIO, one: Callable[[io.BytesIO], Iterator[bytes]]) -> Iterator[bytes]:
+    end = len(packed.getvalue().rstrip(b"\0"))  # bsdtar pads what it writes to a pipe
+    for _ in range(_MAX_STREAMS):
+        yield from one(packed)
+        if packed.tell() >= end:
+            return
+    raise _RefusedError(f"is packed in more than {_MAX_STREAMS:,} pieces")
+
+
+def _gunzip(packed: io.BytesIO) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(wbits=31)
+    while not inflater.eof:
+        yield inflater.decompress(_next_bytes(packed))
+    packed.seek(-len(inflater.unused_data), io.SEEK_CUR)
+
+
+def _unxz(packed: io.BytesIO) -> Iterator[bytes]:
+    inflater = lzma.LZMADecompressor(lzma.FORMAT_XZ, _MAX_XZ_MEMORY)
+    try:
+        while not inflater.eof:
+            yield inflater.decompress(_next_bytes(packed) if inflater.needs_input else b"", _CHUNK)
+    except lzma.LZMAError as error:
+        if "Memory usage limit" in str(error):
+            raise _RefusedError("needs a larger dictionary than that of `xz -9`") from error
+        raise
+    packed.seek(-len(inflater.unused_data), io.SEEK_CUR)
+
+
+def _next_bytes(packed: io.BytesIO) -> bytes:
+    if not (chunk := packed.read(4096)):  # which deflate can make no more than 4 MiB of
+        raise ValueError("it ends too early")
+    return chunk
+
+
+def _tree_of(archive: memoryview) -> Tree:
+    _check_count(tar.estimate_entries(archive))
+    tree = Tree()
+    for count, entry in enumerate(tar.entries(archive), start=1):
+        _check_count(max(count, len(tree.folders)))
+        if path := _inner_path(entry.name):
+            _add(tree, path, entry)
     return tree
+
+
+def _add(tree: Tree, path: str, entry: tar.Entry) -> None:
+    if entry.kind is tar.Kind.FILE:
+        if len(entry.content) > MAX_FILE_BYTES:
+            raise _RefusedError(f"{shown(path)} is larger than {wording.size(MAX_FILE_BYTES)}")
+        tree.add_file(path, bytes(entry.content))
+    elif entry.kind is tar.Kind.FOLDER:
+        tree.add_folder(path)
+    elif entry.kind is tar.Kind.SYMBOLIC_LINK:
+        _check_length(entry.target)
+        tree.add_link(path, entry.target)
+    elif (original := _inner_path(entry.target)) in tree.links:
+        tree.add_link(path, tree.links[original])
+    elif original in tree.contents:
+        tree.add_file(path, tree.contents[original])
+    else:
+        raise _RefusedError(f"the hard link {shown(entry.name)} leads out of the archive")
 
 
 def _inner_path(name: str) -> str:
     _check_length(name)
-    parts = [part for part in name.split("/") if part not in ("", ".")]
+    parts = [part for part in name.split("/") if part and part != "."]
     if ".." in parts:
-        raise _RefusedError(f"the entry {name!r} leads out of the archive")
+        raise _RefusedError(f"the name {shown(name)} leads out of the archive")
     if len(parts) > MAX_DEPTH:
         raise _RefusedError(f"holds a path more than {MAX_DEPTH} folders deep")
-    return "".join(f"/{part}" for part in parts)
+    return "/".join(["", *parts])
 
 
 def _check_length(path: str) -> None:
     if len(path) > MAX_PATH_LENGTH:
         raise _RefusedError(f"holds a path longer than {MAX_PATH_LENGTH} characters")
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_ENTRIES:
+        raise _RefusedError(f"holds more than {MAX_ENTRIES:,} entries")
 
 
 def _check_total(total: int) -> None:

@@ -25,11 +25,15 @@ class Folder(LinkedFiles):
 
     def _is_linked_in(self, part: str) -> bool:
         """No node has a link there, so one is the user's way of putting a root together."""
-        return os.path.islink(self._root + part) and os.path.isdir(self._root + part)
+        link = self._root + part
+        # Under any other name, an unpacked archive could bring in a home folder or all of `/`.
+        return os.path.islink(link) and os.path.realpath(link).endswith(part)
 
     def locate(self, path: str) -> Path:
         """Return where a path of the node is, or would be, for this process."""
-        return Path(self._outer(self._follow(path) or path))
+        real = self._follow(path)
+        # Links that loop here may not for the kernel: give a path that can never be opened.
+        return Path(os.devnull, "loop") if real is None else Path(self._outer(real))
 
     def _outer(self, real: str) -> str:
         for inner, outer in self._moved.items():

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 
+from closeknit.formats.text import as_unix_text
 from closeknit.model.errors import InputError
 
 MAX_FILE_BYTES = 16 << 20
 _MAX_LINKS = 40  # the kernel's limit too
-_PADDING = "\0\t\r\n \ufeff"  # some old kernels end an attribute with a NUL
+_MAX_DEPTH = 200  # a path may come from a copied command line, and each folder is a recursion
+_PADDING = "\0\t\r\n "  # some old kernels end an attribute with a NUL
+_LITTER = ("._", ".DS_Store")  # what macOS leaves in folders and archives
 
 
 class LinkedFiles(ABC):
@@ -35,7 +38,8 @@ class LinkedFiles(ABC):
 
     def read(self, path: str) -> bytes | None:
         real = self._follow(path)
-        return None if real is None else self._read_at(real)
+        content = None if real is None else self._read_at(real)
+        return content and as_unix_text(content)
 
     def text(self, path: str) -> str | None:
         try:
@@ -46,7 +50,8 @@ class LinkedFiles(ABC):
 
     def names(self, path: str) -> list[str]:
         real = self._follow_folder(path.rstrip("/"))
-        return [] if real is None else sorted(self._names_at(real))
+        names = [] if real is None else self._names_at(real)
+        return sorted(name for name in names if not name.startswith(_LITTER))
 
     def link(self, path: str) -> str | None:
         folder, _, name = path.rpartition("/")
@@ -59,7 +64,7 @@ class LinkedFiles(ABC):
 
     def _follow_folder(self, path: str) -> str | None:
         if path not in self._folders:
-            self._folders[path] = self._follow(path)
+            self._folders[path] = self._follow(path) if path.count("/") < _MAX_DEPTH else None
         return self._folders[path]
 
     def _follow(self, path: str) -> str | None:

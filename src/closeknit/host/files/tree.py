@@ -23,6 +23,8 @@ class Tree(LinkedFiles):
     def add_file(self, path: str, content: bytes) -> None:
         self._enter(path)
         self.contents[path] = content
+        if self.links.pop(path, None):  # as when `tar -r` has appended it
+            self._forget()
 
     def add_link(self, path: str, target: str) -> None:
         self._enter(path)
