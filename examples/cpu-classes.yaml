@@ -1,3 +1,4 @@
+# Exclusive CPUs run fast and the others calmly:
 #   closeknit plan examples/pipeline.yaml --config examples/cpu-classes.yaml --root sample:server
 apiVersion: config.nri/v1alpha1
 kind: TopologyAwarePolicy

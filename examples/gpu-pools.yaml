@@ -1,4 +1,5 @@
 # Pods ask for gpu.intel.com/igpu or example.com/battlemage. Other GPUs keep their driver's name.
+#   closeknit doctor --config examples/gpu-pools.yaml --root sample:mixed
 gpu:
   sharedDevNum: 2
   pools:

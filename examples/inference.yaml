@@ -1,3 +1,4 @@
+# One pod that needs only CPUs, and two that need a GPU. agent.yaml has the command.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,3 +1,4 @@
+# One container with CPUs of its own, and one that shares. policy.yaml has the command.
 apiVersion: v1
 kind: Pod
 metadata:
