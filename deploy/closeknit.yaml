@@ -123,11 +123,11 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/closeknit, readOnly: true}
             - {name: run, mountPath: /run/closeknit}
-            - {name: sys-bus, mountPath: "/host/sys/bus", readOnly: true}
-            - {name: sys-class, mountPath: "/host/sys/class", readOnly: true}
-            - {name: sys-dev, mountPath: "/host/sys/dev", readOnly: true}
-            - {name: sys-devices, mountPath: "/host/sys/devices", readOnly: true}
-            - {name: dev-dri, mountPath: "/host/dev/dri", readOnly: true}
+            - {name: sys-bus, mountPath: "/host/sys/bus", readOnly: true, recursiveReadOnly: IfPossible}
+            - {name: sys-class, mountPath: "/host/sys/class", readOnly: true, recursiveReadOnly: IfPossible}
+            - {name: sys-dev, mountPath: "/host/sys/dev", readOnly: true, recursiveReadOnly: IfPossible}
+            - {name: sys-devices, mountPath: "/host/sys/devices", readOnly: true, recursiveReadOnly: IfPossible}
+            - {name: dev-dri, mountPath: "/host/dev/dri", readOnly: true, recursiveReadOnly: IfPossible}
             - {name: device-plugins, mountPath: "/host/var/lib/kubelet/device-plugins", readOnly: false}
             - {name: cdi, mountPath: "/host/var/run/cdi", readOnly: false}
       volumes:

@@ -75,15 +75,13 @@ CPUS = f"{PODS}, /proc, /sys/kernel, /var/run/nri, /var/lib/nri-resource-policy+
         ),
         (
             {"cpuPolicy": {"fromCluster": True}},
-            f"{CPUS}, list nodes, watch nodes, patch topologyawarepolicies/status, "
-            + ", ".join(f"{verb} topologyawarepolicies" for verb in ("get", "list", "watch")),
+            f"{CPUS}, watch nodes, patch topologyawarepolicies/status, "
+            + ", ".join(f"{verb} topologyawarepolicies" for verb in ("list", "watch")),
         ),
         (
             {"reporter": {"enabled": True}},
             "list pods, watch pods, /proc, /sys/kernel/mm, /var/lib/kubelet, "
-            + ", ".join(
-                f"{v} noderesourcetopologies" for v in ("get", "create", "patch", "update")
-            ),
+            + ", ".join(f"{v} noderesourcetopologies" for v in ("get", "create", "patch")),
         ),
     ],
     ids=["fractions", "nfd", "cpu-policy", "classes", "from-cluster", "reporter"],
@@ -97,6 +95,8 @@ def test_a_feature_adds_only_what_it_needs(values, added):
     [
         ({"config": {"gpu": {"sharedDevnum": 2}}}, "sharedDevnum"),
         ({"config": {"gpu": {"sharedDevNum": 0}}}, "sharedDevNum"),
+        ({"config": {"cpuPolicy": {"allowedNamespace": {}}}}, "allowedNamespace"),
+        ({"config": {"cpuPolicy": {"allowedNamespaces": {"reservedCPUs": "a"}}}}, "reservedCPUs"),
         ({"hostPaths": {"kubelet": "kubelet"}}, "kubelet"),
         ({"scheduler": {"enabled": True}}, "kubeSchedulerImage"),
         ({"scheduler": SCHEDULER | {"name": "default-scheduler"}}, "name"),
@@ -310,6 +310,7 @@ def test_every_feature_at_once_and_what_is_left_of_them(lab, machine, release):
     classes = {"cpuClasses": [{"name": "calm", "maxFreq": "2GHz"}], "sharedPoolCPUClass": "calm"}
     policy = {"apiVersion": "config.nri/v1alpha1", "kind": "TopologyAwarePolicy"}
     policy |= {"metadata": {"name": "default"}, "spec": POLICY | classes}
+    policy["spec"]["allowedNamespaces"] = {"reservedCPUs": []}
     release.kubectl("create", "-f", "-", stdin=json.dumps(policy))
     wait_for("the policy's status", policy_status, lambda status: status == "Success")
     wait_for("the class", frequencies, lambda seen: "2000000" in seen)
@@ -338,3 +339,4 @@ def test_every_feature_at_once_and_what_is_left_of_them(lab, machine, release):
     assert not feature_file.exists()
     kept = lab.get("topologyawarepolicy", "default", "-n", NAMESPACE)
     assert kept["spec"]["sharedPoolCPUClass"] == "calm"
+    assert kept["spec"]["allowedNamespaces"] == {"reservedCPUs": []}

@@ -79,7 +79,7 @@ writesNode: {{ or (and $hasGpu (not $nfd)) $classResources }}
 {{- $on := include "closeknit.features" . | fromYaml }}
 {{- $paths := .Values.hostPaths }}
 folders:
-{{- /* Not all of /sys or /dev: what is mounted below a read-only mount, such as cgroups, stays writable. */}}
+{{- /* Not all of /sys or /dev: before containerd 2, what is mounted below a read-only mount, such as cgroups, stays writable. */}}
 {{- range list "bus" "class" "dev" "devices" }}
 - {name: sys-{{ . }}, path: "{{ $paths.sys }}/{{ . }}", at: /host/sys/{{ . }}}
 {{- end }}
@@ -146,7 +146,7 @@ volumeMounts:
   - {name: config, mountPath: /etc/closeknit, readOnly: true}
   - {name: run, mountPath: /run/closeknit}
   {{- range (include "closeknit.hostFolders" . | fromYaml).folders }}
-  - {name: {{ .name }}, mountPath: {{ .at | default (print "/host" .path) | quote }}, readOnly: {{ not .write }}}
+  - {name: {{ .name }}, mountPath: {{ .at | default (print "/host" .path) | quote }}, readOnly: {{ not .write }}{{ if not .write }}, recursiveReadOnly: IfPossible{{ end }}}
   {{- end }}
   {{- with .Values.agent.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}

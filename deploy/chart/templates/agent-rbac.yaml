@@ -10,7 +10,7 @@ kind: ClusterRole
 metadata:
   {{- include "closeknit.clusterMetadata" $agent | nindent 2 }}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [get{{ if .Values.cpuPolicy.fromCluster }}, list, watch{{ end }}]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get{{ if .Values.cpuPolicy.fromCluster }}, watch{{ end }}]}
   {{- if or $on.writesNode .Values.cleanup }}
   # Labels and node resources. The status is enough for both.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
@@ -28,7 +28,7 @@ rules:
   {{- if $on.report }}
   - apiGroups: [topology.node.k8s.io]
     resources: [noderesourcetopologies]
-    verbs: {{ ternary "[get, delete]" "[get, create, patch, update]" .Values.cleanup }}
+    verbs: {{ ternary "[get, delete]" "[get, create, patch]" .Values.cleanup }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -45,7 +45,7 @@ metadata:
   {{- include "closeknit.clusterMetadata" $agent | nindent 2 }}
   namespace: {{ quote $namespace }}
 rules:
-  - {apiGroups: [config.nri], resources: [topologyawarepolicies], verbs: [get, list, watch]}
+  - {apiGroups: [config.nri], resources: [topologyawarepolicies], verbs: [list, watch]}
   - {apiGroups: [config.nri], resources: [topologyawarepolicies/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
