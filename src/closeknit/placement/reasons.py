@@ -101,7 +101,7 @@ def why_not(ledger: Ledger, workload: Workload, demand: Demand) -> str:
     asked = wording.count(demand.exclusive, "exclusive CPU")
     if demand.exclusive and wishes.isolation_required:
         if not may_use_isolated(policy, namespace := workload.namespace):
-            return f"it requires isolated CPUs, and {not_listed('isolatedCPUs', namespace)}"
+            return f"{not_listed('isolatedCPUs', namespace)}, and it requires isolated CPUs"
         free = (policy.isolated.bits & ~ledger.taken).bit_count()
         if free < demand.exclusive:
             return f"it requires {asked} that are isolated CPUs, and {free} are free"
