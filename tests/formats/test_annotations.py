@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from closeknit.formats.annotations import wishes as annotations
-from closeknit.formats.annotations.wishes import DOMAIN, read_stated_resources, read_wishes
+from closeknit.formats.annotations.keys import DOMAIN
+from closeknit.formats.annotations.wishes import read_stated_resources, read_wishes
 from closeknit.model.machine import MemoryKind
 from closeknit.model.policy import Level, Priority
 from closeknit.model.wishes import AffinityRule, Expression, HintKind, Operator, PathRule, Wishes
@@ -94,6 +95,12 @@ def test_preferred_against_required_isolation(prefer, require, required):
         ("memory-type", "dram, pmem", "Remove the spaces"),
         ("deny.topologyhints", "paths: [" + "a," * 33 + "]", "more than 32 paths"),
         ("deny.topologyhints", "#" * 5000, "larger than 4 KiB"),
+        (
+            "deny.topologyhints",
+            "{type: glob, paths: [&g /" + "?" * 99 + ",*g" * 5 + "]}",
+            "of globs",
+        ),
+        ("deny.topologyhints", "{type: glob, paths: ['[a-\ufffd]']}", "beyond ASCII"),
         ("irq-affinity", "claim: [1]", "not supported"),
         ("rdtclass/pod", "gold", "not supported"),
         ("blockioclass", "slow", "not supported"),
@@ -112,6 +119,16 @@ def test_what_is_ignored_is_said(key, value, said):
 @pytest.mark.parametrize("value", ["duration: 61m", "duration: -1s", "duration: 5", "60s", "{"])
 def test_a_bad_cold_start_fails_the_container(value):
     assert len(wishes({"cold-start": value}).errors) == 1
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "followed"),
+    [(512, 1, True), (513, 1, False), (8, 4096, True), (9, 4096, False)],
+)
+def test_all_of_a_pods_annotations_together_have_limits(count, size, followed):
+    given = {f"cpu-class/container.c{n}": "x" * size for n in range(count)}
+    found = wishes(given, "c0")
+    assert (bool(found.cpu_class), len(found.ignored)) == (followed, not followed)
 
 
 def test_the_short_form_of_affinity_is_symmetric():
@@ -154,6 +171,13 @@ def test_joint_keys(key, separator):
         (rule(key="pod/nmae"), "Write pod/name"),
         (rule(values=["x"] * 65), "more than 64 values"),
         (rule(operator="Matches", values=["*" * 129]), "longer than 128"),
+        (rule(operator="MatchesAny", values=["?" * 90] * 3), "256 characters of globs"),
+        (rule(key=":name" * 5), "more than 4 keys"),
+        (
+            "a: [&r {scope: &e {key: id, operator: In, values: ["
+            + ("x," * 64 + "]}, match: *e}" + ",*r" * 8 + "]"),
+            "more than 1024 values",
+        ),
         ("a: [&r {match: {operator: AlwaysTrue}}" + ", *r" * 16 + "]", "more than 16 rules"),
         ("a: &l [" + "x," * 60 + "]\n" + "".join(f"b{n}: *l\n" for n in range(9)), "than 256"),
         ("[" * 8000, "nested"),

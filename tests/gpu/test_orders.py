@@ -107,6 +107,11 @@ def test_a_bad_annotation_is_reported_and_the_pod_still_runs(node, annotations):
     assert "was not followed" in claim.unmet[0]
 
 
+def test_a_list_that_would_take_long_to_try_is_not_tried(node):
+    claim = admit(node, gas(",".join(["card1"] * 129)))
+    assert "names more than 128 GPUs" in claim.unmet[0]
+
+
 TEXT = st.lists(st.sampled_from(["card0", "card1", "gt0", "gt1", *':+,| {}[]"9'])).map("".join)
 
 

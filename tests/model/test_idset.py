@@ -34,9 +34,11 @@ def test_masks(mask, ids):
     assert IdSet.parse_mask(mask) == IdSet.parse(ids)
 
 
-@pytest.mark.parametrize("mask", ["", "xyz", "-1", "f" * 20000], ids=lambda mask: mask[:5])
+@pytest.mark.parametrize(
+    "mask", ["", "xyz", "-1", "0x1", "1_0", "f" * 20000], ids=lambda mask: mask[:5]
+)
 def test_bad_masks_are_refused(mask):
-    with pytest.raises(ValueError, match=r"invalid literal|not a mask"):
+    with pytest.raises(ValueError, match="not a mask"):
         IdSet.parse_mask(mask)
 
 

@@ -16,7 +16,7 @@ POD = RuntimePod(
     namespace="shop",
     qos=Qos.BURSTABLE,
     labels={"app": "wéb"},
-    annotations={"note": "x" * 5000},
+    annotations={"note.resource-policy.nri.io": "x" * 5000},
 )
 
 

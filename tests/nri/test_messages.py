@@ -7,6 +7,8 @@ from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
+from closeknit.formats.annotations.keys import DOMAIN, STATED_RESOURCES
+from closeknit.formats.annotations.wishes import read_wishes
 from closeknit.model.pod import Qos
 from closeknit.model.policy import SchedulingClass
 from closeknit.model.runtime import (
@@ -45,7 +47,8 @@ def rule(allow, access, kind="", major=None, minor=None):
 
 
 def test_every_field_of_a_container():
-    pod = f(2, "web") + f(3, "u") + f(4, "shop") + pair(5, "l", "1") + pair(6, "a", b"\xff")
+    pod = f(2, "web") + f(3, "u") + f(4, "shop") + pair(5, "l", "1")
+    pod += pair(6, f"a.{DOMAIN}", b"\xff") + pair(6, "last-applied-configuration", "TOKEN")
     cpu = f(2, f(1, f(1, 1024)), f(2, f(1, -1)), f(3), f(6, "0-3,8"), f(7, "1"))
     pages = [
         f(3, f(1, size), f(2, limit))
@@ -75,7 +78,7 @@ def test_every_field_of_a_container():
                 namespace="shop",
                 qos=Qos.GUARANTEED,
                 labels={"l": "1"},
-                annotations={"a": "\ufffd"},
+                annotations={f"a.{DOMAIN}": "\ufffd"},
             ),
             started=True,
             created_at=99,
@@ -144,6 +147,22 @@ def test_a_container_without_its_pod_is_still_listed():
     path = f(11, f(5, "kubepods-burstable-pod1.slice:cri-containerd:c"))
     (found,) = listed(f(2, "gone") + pair(5, "io.kubernetes.pod.name", "web") + path)
     assert (found.pod.id, found.pod.name, found.pod.qos) == ("gone", "web", Qos.BURSTABLE)
+
+
+@pytest.mark.parametrize(("count", "kept"), [(256, 256), (257, 0)])
+def test_a_pod_with_too_many_labels_has_none(count, kept):
+    (found,) = listed(pod=b"".join(pair(5, f"l{n}", "") for n in range(count)))
+    assert len(found.pod.labels) == kept
+
+
+@pytest.mark.parametrize("stated_at", [0, 5000])
+def test_of_too_many_annotations_few_are_kept_and_none_is_followed(stated_at):
+    pairs = [pair(6, f"cpu-class.{DOMAIN}/container.c{n}", "x") for n in range(5000)]
+    pairs.insert(stated_at, pair(6, STATED_RESOURCES, "{}"))
+    kept = listed(pod=b"".join(pairs))[0].pod.annotations
+    assert len(kept) < 520
+    assert STATED_RESOURCES in kept
+    assert read_wishes(kept, "c0").cpu_class is None
 
 
 FIELDS = st.recursive(

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 MAX_ID = 65535  # the kernel's own limit is 8191; this one keeps a mistyped range cheap
 _RANGE = re.compile(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
+_MASK = re.compile(rf"[0-9a-fA-F]{{1,{(MAX_ID + 1) // 4}}}")
 
 
 class IdSet:
@@ -47,10 +48,9 @@ class IdSet:
     @staticmethod
     def parse_mask(text: str) -> "IdSet":
         """Read the kernel's mask format, such as `00ff,00000001`."""
-        bits = int(text.replace(",", ""), 16)
-        if bits < 0 or bits.bit_length() > MAX_ID + 1:
+        if not _MASK.fullmatch(digits := text.strip().replace(",", "")):
             raise ValueError(f"{text[:40]!r} is not a mask of ids")
-        return IdSet(bits)
+        return IdSet(int(digits, 16))
 
     @property
     def first(self) -> int:

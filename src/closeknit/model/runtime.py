@@ -27,7 +27,7 @@ class RuntimePod(Struct, frozen=True, kw_only=True):
     namespace: str
     qos: Qos  # from its cgroup's parent
     labels: Mapping[str, str] = field(default_factory=dict)
-    annotations: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)  # only the CPU policy's
 
 
 class DeviceNode(Struct, frozen=True):

@@ -1,15 +1,22 @@
 """The runtime's messages as model values. A malformed field counts as left out."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import product
 
+from closeknit.formats.annotations.keys import DOMAIN, MAX_WISH_KEYS, STATED_RESOURCES
 from closeknit.model.idset import EMPTY, IdSet
 from closeknit.model.pod import Qos
 from closeknit.model.runtime import BindMount, Cgroup, DeviceNode, RuntimeContainer, RuntimePod
 from closeknit.nri.api import State
 from closeknit.nri.proto import nri_pb2 as pb
 
+MAX_LABELS = 256  # Kubernetes sets no limit, and each container keeps its pod's
+
+_LONGEST_COMMON = 512
+_DOMAIN, _STATED_RESOURCES = DOMAIN.encode(), STATED_RESOURCES.encode()
+_ANY = -1  # as a device's number in a rule
 # cgroupfs has kubepods/burstable/podUID, systemd kubepods-burstable-podUID.slice.
 _QOS_LEVEL = re.compile(rb"(?:^|[/-])(burstable|besteffort)[/-]pod")
 _PAGE_SIZE = re.compile(rb"([1-9][0-9]{0,8})([KMGT]?)i?B")
@@ -20,8 +27,12 @@ def text(raw: bytes) -> str:
     return raw.decode("utf-8", "replace")
 
 
-# For text that recurs from one container to the next, which then is held only once.
-_common = lru_cache(maxsize=256)(text)
+_remembered = lru_cache(maxsize=256)(text)
+
+
+def _common(raw: bytes) -> str:
+    """For text that recurs from one container to the next, which then is held only once."""
+    return _remembered(raw) if len(raw) <= _LONGEST_COMMON else text(raw)
 
 
 def pod(message: pb.Pod) -> RuntimePod:
@@ -31,14 +42,14 @@ def pod(message: pb.Pod) -> RuntimePod:
         uid=text(message.uid),
         namespace=_common(message.namespace),
         qos=_qos(message.linux.cgroup_parent),
-        labels=_mapping(message.labels),
-        annotations=_mapping(message.annotations),
+        labels=_labels(message.labels),
+        annotations=_annotations(message.annotations),
     )
 
 
 def implied_pod(message: pb.Container) -> RuntimePod:
     """What a container itself tells of its pod."""
-    labels = _mapping(message.labels)
+    labels = _labels(message.labels)
     return RuntimePod(
         id=text(message.pod_id),
         name=labels.get("io.kubernetes.pod.name", text(message.pod_id)),
@@ -59,7 +70,7 @@ def container(message: pb.Container, its_pod: RuntimePod) -> RuntimeContainer:
         pod=its_pod,
         started=message.state in _STARTED,
         created_at=message.created_at,
-        labels=_mapping(message.labels),
+        labels=_labels(message.labels),
         cgroup=cgroup(resources, oom_score_adj),
         cpus=ids(cpu.cpus),
         mems=ids(cpu.mems),
@@ -92,8 +103,21 @@ def ids(raw: bytes) -> IdSet:
         return EMPTY
 
 
-def _mapping(pairs: Iterable[pb.Pair]) -> dict[str, str]:
+def _labels(pairs: Sequence[pb.Pair]) -> dict[str, str]:
+    """All or none, since their order changes from one message to the next."""
+    if len(pairs) > MAX_LABELS:
+        return {}
     return {_common(pair.key): text(pair.value) for pair in pairs}
+
+
+def _annotations(pairs: Iterable[pb.Pair]) -> dict[str, str]:
+    """Only the policy's own, and of too many just enough to show that they are."""
+    kept: dict[str, str] = {}
+    for pair in pairs:
+        key = pair.key
+        if (_DOMAIN in key and len(kept) <= MAX_WISH_KEYS + 1) or key == _STATED_RESOURCES:
+            kept[_common(key)] = text(pair.value)
+    return kept
 
 
 def _qos(cgroup_path: bytes) -> Qos:
@@ -119,26 +143,19 @@ def _writable_mounts(mounts: Iterable[pb.Mount]) -> tuple[BindMount, ...]:
 
 
 def _writable_devices(linux: pb.LinuxContainer) -> tuple[DeviceNode, ...]:
-    # A privileged container may write to everything, which says nothing of what it will use.
-    rules = [
-        rule
-        for rule in reversed(linux.resources.device_rules)
-        if b"w" in rule.access and not (rule.allow and _major(rule) < 0)
-    ]
-    return tuple(
-        DeviceNode(text(device.path), device.type == b"b", device.major, device.minor)
-        for device in linux.devices
-        if next((rule.allow for rule in rules if _covers(rule, device)), False)
-    )
-
-
-def _major(rule: pb.DeviceRule) -> int:
-    return rule.major.value if rule.HasField("major") else -1
-
-
-def _covers(rule: pb.DeviceRule, device: pb.Device) -> bool:
-    return (
-        rule.type in (b"", b"a", device.type)
-        and _major(rule) in (-1, device.major)
-        and (not rule.HasField("minor") or rule.minor.value in (-1, device.minor))
-    )
+    """Of the rules that cover a device, the last one decides."""
+    rules: dict[tuple[bytes, int, int], tuple[int, bool]] = {}
+    for position, rule in enumerate(linux.resources.device_rules):
+        major = rule.major.value if rule.HasField("major") else _ANY
+        minor = rule.minor.value if rule.HasField("minor") else _ANY
+        # A privileged container may write to everything, which says nothing of what it will use.
+        if b"w" in rule.access and not (rule.allow and major < 0):
+            rules[rule.type or b"a", major, minor] = position, rule.allow
+    found = []
+    for device in linux.devices:
+        covers = product((device.type, b"a"), (device.major, _ANY), (device.minor, _ANY))
+        _, allowed = max((rules[key] for key in covers if key in rules), default=(0, False))
+        if allowed:
+            block = device.type == b"b"
+            found.append(DeviceNode(text(device.path), block, device.major, device.minor))
+    return tuple(found)

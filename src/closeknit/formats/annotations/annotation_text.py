@@ -1,6 +1,6 @@
 """YAML inside an annotation. A pod's author wrote it, so it is small or it is refused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Generic, TypeVar
 
@@ -63,4 +63,13 @@ def short(field: Field, most: int = MAX_TEXT) -> str:
 
 def glob(field: Field) -> str:
     """Return a Go pattern as fnmatch spells it."""
-    return short(field, MAX_GLOB).replace("[^", "[!")
+    text = short(field, MAX_GLOB)
+    if "[" in text and not text.isascii():  # a wide range takes milliseconds to compile
+        raise field.error("has both brackets and characters beyond ASCII", "Use ? for those")
+    return text.replace("[^", "[!")
+
+
+def check_globs(field: Field, globs: Iterable[str], most: int) -> None:
+    """Matching takes the length of all the globs times that of all the text."""
+    if sum(map(len, globs)) > most:
+        raise field.error(f"has more than {most} characters of globs", "Use fewer or shorter ones")

@@ -1,6 +1,7 @@
 """The annotations by which a scheduler, or any pod's author, names a container's GPUs."""
 
 import re
+from functools import lru_cache
 from typing import Annotated
 
 import msgspec
@@ -14,6 +15,7 @@ from closeknit.model.pod import Container, Pod, Role
 OURS = "closeknit/gpus"
 GAS_CARDS, GAS_TILES = "gas-container-cards", "gas-container-tiles"
 MAX_BYTES = 16 << 10
+MAX_GPUS = 128  # of one container
 
 _CARD = re.compile(r"card[0-9]{1,5}")
 _TILES = re.compile(r"(card[0-9]{1,5}):(gt[0-9]{1,3}(?:\+gt[0-9]{1,3})*)")
@@ -51,7 +53,9 @@ def read_orders(pod: Pod, container: Container) -> Orders:
             keys = (OURS,) if source == OURS else (GAS_CARDS, GAS_TILES)
             if any(len(pod.annotations.get(key, "")) > MAX_BYTES for key in keys):
                 raise ValueError(f"it is longer than {MAX_BYTES} bytes")
-            if gpus := read(pod, container):
+            if len(gpus := read(pod, container)) > MAX_GPUS:
+                raise ValueError(f"it names more than {MAX_GPUS} GPUs for one container")
+            if gpus:
                 return Orders(source, gpus, assumes_like_cards=source == GAS_CARDS)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             problems.append(Orders(source, problem=str(error)[:200]))
@@ -60,26 +64,28 @@ def read_orders(pod: Pod, container: Container) -> Orders:
 
 def _ours(pod: Pod, container: Container) -> tuple[Order, ...]:
     """{"container": ["0000:03:00.0", {"address": "0000:04:00.0", "tiles": [1]}]}"""
-    by_name = msgspec.json.decode(pod.annotations[OURS], type=dict[str, list[str | _Entry]])
-    entries = (
-        _Entry(one) if isinstance(one, str) else one for one in by_name.get(container.name, ())
-    )
+    own = _by_container(pod.annotations[OURS]).get(container.name, ())
+    entries = (_Entry(one) if isinstance(one, str) else one for one in own)
     return tuple(
         Order(e.address.lower(), None if e.tiles is None else tuple(e.tiles)) for e in entries
     )
 
 
+@lru_cache(maxsize=1)  # each container of the pod asks again, and so does each heir
+def _by_container(text: str) -> dict[str, list[str | _Entry]]:
+    return msgspec.json.decode(text, type=dict[str, list[str | _Entry]])
+
+
 def _gas(pod: Pod, container: Container) -> tuple[Order, ...]:
     """Both annotations have one field for each entry of `spec.containers`, empty ones too."""
-    apps = [one for one in pod.containers if one.role is Role.APP]
-    if container not in apps:
+    if container.role is not Role.APP:
         return ()
+    position = [one.name for one in pod.containers if one.role is Role.APP].index(container.name)
 
     def items(annotation: str) -> list[str]:
-        fields = pod.annotations.get(annotation, "").split("|")[apps.index(container) :]
-        return (
-            [item.strip() for item in fields[0].split(",")] if fields and fields[0].strip() else []
-        )
+        fields = pod.annotations.get(annotation, "").split("|")
+        own = fields[position].strip() if position < len(fields) else ""
+        return [item.strip() for item in own.split(",")] if own else []
 
     tiles: dict[str, list[tuple[int, ...]]] = {}
     for item in items(GAS_TILES):

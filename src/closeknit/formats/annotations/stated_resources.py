@@ -3,30 +3,33 @@
 from collections.abc import Mapping
 
 from closeknit.formats.annotations.annotation_text import YamlReader
+from closeknit.formats.annotations.keys import STATED_RESOURCES
 from closeknit.formats.fields import Field
 from closeknit.formats.quantity import parse_amount, read_milli, to_amount
 from closeknit.model.errors import InputError
 from closeknit.model.idset import MAX_ID
-from closeknit.model.pod import CPU, MILLI
+from closeknit.model.pod import CPU, MEMORY, MILLI
 from closeknit.model.workload import Resources
 
-KEY = "noderesource.dev/resources"
 MAX_BYTES = 16 << 10
 MAX_CONTAINERS = 128
 MAX_RESOURCES = 16  # in one list of requests or limits
 
-_MEMORY = "memory"
 _HUGE_PAGES = "hugepages-"
 
 
 def read_stated_resources(annotations: Mapping[str, str], container: str) -> Resources | None:
     """Return None if nothing usable is stated. `read_wishes` says what was wrong."""
-    if KEY not in annotations:
-        return None
     try:
-        return read_all(Field(annotations[KEY], KEY)).get(container)
+        return read_all(annotations).get(container)
     except InputError:
         return None
+
+
+def read_all(annotations: Mapping[str, str]) -> Mapping[str, Resources]:
+    """By container. Raises InputError."""
+    text = annotations.get(STATED_RESOURCES)
+    return {} if text is None else _reader(Field(text, STATED_RESOURCES))
 
 
 def _read(document: Field) -> dict[str, Resources]:
@@ -36,7 +39,7 @@ def _read(document: Field) -> dict[str, Resources]:
     return {name: _resources(field) for name, field in containers.items()}
 
 
-read_all = YamlReader(_read, MAX_BYTES)
+_reader = YamlReader(_read, MAX_BYTES)
 
 
 def _resources(field: Field) -> Resources:
@@ -53,8 +56,8 @@ def _resources(field: Field) -> Resources:
     return Resources(
         cpu=requests.get(CPU, 0),
         cpu_limit=limits.get(CPU, 0),
-        memory=requests.get(_MEMORY, 0),
-        memory_limit=limits.get(_MEMORY, 0),
+        memory=requests.get(MEMORY, 0),
+        memory_limit=limits.get(MEMORY, 0),
         huge_pages=huge_pages,
     )
 
@@ -69,6 +72,6 @@ def _amounts(field: Field) -> dict[str, int]:
 
 
 def _page_size(resource: str) -> int:
-    if (size := parse_amount(_MEMORY, resource.removeprefix(_HUGE_PAGES))) <= 0:
+    if (size := parse_amount(MEMORY, resource.removeprefix(_HUGE_PAGES))) <= 0:
         raise ValueError("has huge pages of no size")
     return size

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
 from closeknit.formats.annotations import affinity, stated_resources
-from closeknit.formats.annotations.annotation_text import YamlReader, few, glob, short
+from closeknit.formats.annotations.annotation_text import YamlReader, check_globs, few, glob, short
+from closeknit.formats.annotations.keys import DOMAIN, MAX_WISH_KEYS, STATED_RESOURCES
 from closeknit.formats.annotations.stated_resources import read_stated_resources
 from closeknit.formats.config import class_names
 from closeknit.formats.duration import read_seconds
@@ -16,16 +18,23 @@ from closeknit.model.machine import MemoryKind
 from closeknit.model.policy import Level, Priority
 from closeknit.model.wishes import AffinityRule, HintKind, PathRule, Wishes
 
-__all__ = ["DOMAIN", "read_stated_resources", "read_wishes"]
+__all__ = ["read_stated_resources", "read_wishes"]
 
-DOMAIN = "resource-policy.nri.io"
+MAX_WISH_TEXT = 32 << 10  # all of a pod's values together
 MAX_YAML_BYTES = 4 << 10
 MAX_PATHS = 32
+MAX_GLOB_TEXT = 512  # of one annotation
 MAX_UNKNOWN = 8  # misspelt keys that get a sentence
 MAX_COLD_START = 3600
 
 _MAX_KEY = 317  # Kubernetes' own limit
 _NO_WISHES = Wishes()
+_TOO_MANY = Wishes(
+    ignored=(
+        f"All annotations of {DOMAIN} are ignored: the pod has more than {MAX_WISH_KEYS} of them, "
+        f"or more than {wording.size(MAX_WISH_TEXT)} in their values.",
+    )
+)
 _SUFFIX = f".{DOMAIN}"
 _AFFINITY = {f"{DOMAIN}/affinity": False, f"{DOMAIN}/anti-affinity": True}
 _BOOLEANS = dict.fromkeys(("1", "t", "T", "true", "True", "TRUE"), True)
@@ -51,8 +60,10 @@ class _Scope(IntEnum):
 def read_wishes(annotations: Mapping[str, str], container: str) -> Wishes:
     """Never raises: what is wrong becomes a sentence in `ignored` or `errors`."""
     ours = [key for key in annotations if DOMAIN in key]
-    if not ours and stated_resources.KEY not in annotations:
+    if not ours and STATED_RESOURCES not in annotations:
         return _NO_WISHES
+    if len(ours) > MAX_WISH_KEYS or sum(len(annotations[key]) for key in ours) > MAX_WISH_TEXT:
+        return _TOO_MANY
     effective, ignored = _effective(ours, container)
     errors: list[str] = []
     values: dict[str, Any] = {}
@@ -96,6 +107,7 @@ def _effective(keys: list[str], container: str) -> tuple[dict[str, tuple[_Scope,
     return effective, [_unknown(key) for key in sorted(unknown)[:MAX_UNKNOWN]]
 
 
+@lru_cache(maxsize=8 * MAX_UNKNOWN)  # each container of the pod asks again
 def _unknown(key: str) -> str:
     prefix, _, rest = key.partition("/")
     name = rest.partition("/")[0] if prefix == DOMAIN else prefix.removesuffix(_SUFFIX)
@@ -130,11 +142,10 @@ def _affinity(
 
 
 def _check_stated_resources(annotations: Mapping[str, str]) -> list[str]:
-    if (text := annotations.get(stated_resources.KEY)) is not None:
-        try:
-            stated_resources.read_all(Field(text, stated_resources.KEY))
-        except InputError as error:
-            return [_ignoring(error)]
+    try:
+        stated_resources.read_all(annotations)
+    except InputError as error:
+        return [_ignoring(error)]
     return []
 
 
@@ -196,8 +207,9 @@ def _cold_start(document: Field) -> float:
 def _path_rule(document: Field) -> PathRule:
     document.allow_only(("type", "paths"))
     globs = document["type"].choice(("prefix", "glob"), "prefix") == "glob"
-    paths = few(document["paths"], MAX_PATHS, "paths")
-    return PathRule(globs, tuple(glob(path) if globs else short(path) for path in paths))
+    paths = tuple(map(glob if globs else short, few(document["paths"], MAX_PATHS, "paths")))
+    check_globs(document["paths"], paths if globs else (), MAX_GLOB_TEXT)
+    return PathRule(globs, paths)
 
 
 _read_paths = YamlReader(_path_rule, MAX_YAML_BYTES)
