@@ -127,7 +127,7 @@ async def test_a_port_in_use_is_tried_again(monkeypatch, caplog):
 def test_json_log_has_one_line_for_each_record():
     program = """if True:
         import logging
-        from closeknit.services.logs import start_logging
+        from closeknit.services.monitoring.logs import start_logging
         start_logging(as_json=True)
         log = logging.getLogger("closeknit.test")
         for _ in range(2):
@@ -139,3 +139,20 @@ def test_json_log_has_one_line_for_each_record():
     assert (first["level"], first["message"]) == ("warning", 'a"\\n\\ud800')
     assert first["time"].endswith("Z")
     assert second["traceback"] == "ValueError: c"
+
+
+def test_no_text_passes_for_a_line_of_the_plain_log():
+    program = """if True:
+        import logging, warnings
+        from closeknit.services.monitoring.logs import start_logging
+        start_logging()
+        text = "a\\nE0101 forged\\x1b[2J"
+        logging.getLogger("closeknit.test").error(text, exc_info=ValueError(text))
+        warnings.warn("\\x1b" * 9000)
+    """
+    log = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    record, *traceback, warning = log.splitlines()
+    assert record.endswith(r"] a\nE0101 forged\x1b[2J")
+    assert traceback == ["    ValueError: a", r"    E0101 forged\x1b[2J"]
+    assert warning.startswith("W")
+    assert 8192 < len(warning) < 8300

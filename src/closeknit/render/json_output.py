@@ -1,12 +1,15 @@
 """The one way in which results become JSON."""
 
+import json
+
 import msgspec
 
 from closeknit.model.idset import IdSet
 
 
 def to_json(document: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(document, enc_hook=_plain)).decode()
+    """In ASCII, since it may well go to a terminal: msgspec would leave C1 controls as they are."""
+    return json.dumps(msgspec.to_builtins(document, enc_hook=_plain), indent=2)
 
 
 def _plain(value: object) -> list[int]:

@@ -7,10 +7,12 @@ topic, unless it also has `"repeat": True`. So a loop can report what it finds o
 import json
 import logging
 import time
+from typing import Any
 
 from closeknit.model import wording
 
 _DEBUG_VERBOSITY = 2
+_LONGEST_LINE = 8192  # the runtime splits longer ones, and the rest would look like a new line
 
 
 class OncePerTopic(logging.Filter):
@@ -25,13 +27,18 @@ class OncePerTopic(logging.Filter):
         return previous != self._last[topic] or hasattr(record, "repeat")
 
 
+def _line(text: str) -> str:
+    line = wording.printable(text[: _LONGEST_LINE + 1])
+    return line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
+
+
 class _KlogFormatter(logging.Formatter):
     def __init__(self, headers: bool) -> None:
         super().__init__()
         self._headers = headers
 
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        text = wording.printable(record.message)
+        text = _line(record.message)
         if not self._headers:
             return text
         severity = {logging.WARNING: "W", logging.ERROR: "E"}.get(record.levelno, "I")
@@ -40,6 +47,11 @@ class _KlogFormatter(logging.Formatter):
             f"{severity}{moment}.{int(record.created % 1 * 1e6):06} {record.process:7} "
             f"{record.filename}:{record.lineno}] {text}"
         )
+
+    def formatException(self, ei: Any) -> str:  # noqa: N802
+        """Indented, since an error may quote a pod, whose text must not pass for a record."""
+        lines = super().formatException(ei).split("\n")
+        return "\n".join(f"    {_line(line)}" for line in lines)
 
 
 class _JsonFormatter(logging.Formatter):
@@ -51,7 +63,7 @@ class _JsonFormatter(logging.Formatter):
             "time": f"{moment}.{int(record.created % 1 * 1e6):06}Z",
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": wording.printable(record.getMessage()),
+            "message": _line(record.getMessage()),
         }
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
@@ -63,6 +75,7 @@ def start_logging(verbosity: int = 0, headers: bool = True, as_json: bool = Fals
     handler.setFormatter(_JsonFormatter() if as_json else _KlogFormatter(headers))
     handler.addFilter(OncePerTopic())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
     level = logging.DEBUG if verbosity >= _DEBUG_VERBOSITY else logging.INFO
     logging.getLogger("closeknit").setLevel(level)
 

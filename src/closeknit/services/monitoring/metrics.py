@@ -8,9 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from prometheus_client import generate_latest
-from prometheus_client.core import (
-    Metric,
-)
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from closeknit.gpu.fractions.portions import MILLICORES_PER_GPU
@@ -81,7 +79,6 @@ def _peers(parts: Parts) -> Iterator[Metric]:
     yield counter("reconnects", "Connections to the peer after the first.", again, "peer")
     refusals: Rows = {(peer,): traffic.refusals for peer, traffic in peers.items()}
     yield counter("refusals", "Requests for a container that were refused.", refusals, "peer")
-
     yield reply_times(peers)
 
 
