@@ -161,3 +161,38 @@ def packed(content):
 def test_bad_text_is_an_input_error(text, problem):
     with pytest.raises(InputError, match=problem):
         decode_usage(text, "node a")
+
+
+def setup_with(change):
+    text = encode_setup(setup_of("flex"))
+    change(fields := msgspec.msgpack.decode(zlib.decompress(base64.b64decode(text[2:]))))
+    return packed(msgspec.msgpack.encode(fields))
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (lambda setup: setup["gpu"].update(shares=10**9), "shares of GPUs"),
+        (lambda setup: setup["gpus"][0].update(tiles=10**9), "tiles"),
+        (lambda setup: setup["machine"]["numa_nodes"][0].update(id=1 << 33), "NUMA node's id"),
+        (lambda setup: setup["machine"].update(cpus=b"\xff" * 8192), "set of ids"),
+        (
+            lambda setup: setup.update(devices={"a/b": [{"id": "", "numa": None}] * 40_000}),
+            "40,000",
+        ),
+        (lambda setup: setup.update(kubelet={"policy": "x" * 100_000}), "Invalid enum"),
+    ],
+)
+def test_a_small_text_cannot_stand_for_an_absurd_node(change, problem):
+    with pytest.raises(InputError, match=problem) as caught:
+        decode_setup(setup_with(change), "node a")
+    assert len(str(caught.value)) < 400
+
+
+def test_what_no_reader_would_take_is_not_written():
+    with pytest.raises(InputError, match="Offer fewer shares"):
+        encode_setup(replace(setup_of("flex"), gpu=GpuSettings(shares=100_000)))
+
+
+def test_a_field_that_a_later_version_adds_is_skipped():
+    assert decode_setup(setup_with(lambda setup: setup.update(later=1)), "") == setup_of("flex")

@@ -9,7 +9,7 @@ ids is its bits, lowest byte first. A change that older readers would misread ne
 
 import binascii
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from typing import Any, TypeVar
 
@@ -17,9 +17,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from closeknit.formats.reports import report_limits
 from closeknit.formats.stored.versioned import NewerFormatError
 from closeknit.model.errors import InputError
-from closeknit.model.idset import MAX_ID, IdSet
+from closeknit.model.idset import IdSet
 from closeknit.model.wishes import AffinityRule, Expression, HintKind, Operator
 from closeknit.model.workload import Placed
 from closeknit.scheduling.report import NodeSetup, NodeUsage
@@ -32,12 +33,13 @@ FORMAT = 1
 MAX_TEXT = 256 * 1024  # the API server's limit for all annotations of one object
 MAX_BYTES = 4 * 1024 * 1024  # once decompressed
 
+_LONGEST_CAUSE = 200  # it may quote the report
 _CURE = "Check the log of the node's agent, which writes it"
 _SOME_AFFINITY = (AffinityRule(None, Expression((), Operator.ALWAYS_TRUE), 0),)
 
 
 def encode_setup(setup: NodeSetup) -> str:
-    return _encode(setup)
+    return _encode(setup, report_limits.check_setup)
 
 
 def encode_usage(usage: NodeUsage) -> str:
@@ -45,15 +47,17 @@ def encode_usage(usage: NodeUsage) -> str:
     placed = sorted(map(_bare, usage.placed), key=lambda one: one.workload.id)
     claims = sorted(usage.claims, key=lambda claim: claim.key)
     bare_claims = tuple(replace(claim, why=(), unmet=()) for claim in claims)
-    return _encode(replace(usage, placed=tuple(placed), claims=bare_claims))
+    return _encode(
+        replace(usage, placed=tuple(placed), claims=bare_claims), report_limits.check_usage
+    )
 
 
 def decode_setup(text: str, where: str) -> NodeSetup:
-    return _decode(text, _SETUPS, where)
+    return _decode(text, _SETUPS, report_limits.check_setup, where)
 
 
 def decode_usage(text: str, where: str) -> NodeUsage:
-    return _decode(text, _USAGES, where)
+    return _decode(text, _USAGES, report_limits.check_usage, where)
 
 
 def _bare(placed: Placed) -> Placed:
@@ -78,14 +82,18 @@ def _bare(placed: Placed) -> Placed:
     )
 
 
-def _encode(value: Struct) -> str:
+def _encode(value: T, check: Callable[[T], None]) -> str:
+    try:
+        check(value)
+    except ValueError as error:
+        raise too_large(f"is too large ({error})") from error
     if len(content := msgspec.msgpack.encode(_plain(value))) >= MAX_BYTES:
         raise too_large()
     return f"{FORMAT}:{binascii.b2a_base64(zlib.compress(content), newline=False).decode()}"
 
 
-def too_large() -> InputError:
-    return InputError("The node's report", "is too large", "Offer fewer shares of each device")
+def too_large(problem: str = "is too large") -> InputError:
+    return InputError("The node's report", problem, "Offer fewer shares of each device")
 
 
 def _plain(value: Any) -> Any:
@@ -109,7 +117,9 @@ def _defaults(kind: type[Struct]) -> tuple[tuple[str, object], ...]:
     )
 
 
-def _decode(text: str, decoder: "msgspec.msgpack.Decoder[T]", where: str) -> T:
+def _decode(
+    text: str, decoder: "msgspec.msgpack.Decoder[T]", check: Callable[[T], None], where: str
+) -> T:
     version, _, body = text.partition(":")
     if not (len(version) < 10 and version.isascii() and version.isdigit() and int(version)):
         raise InputError(where, "is not a node's report", _CURE)
@@ -123,13 +133,14 @@ def _decode(text: str, decoder: "msgspec.msgpack.Decoder[T]", where: str) -> T:
         content = stream.decompress(binascii.a2b_base64(body, strict_mode=True), MAX_BYTES)
         if not stream.eof or stream.unused_data:
             raise ValueError("it is too large" if len(content) == MAX_BYTES else "its end is wrong")
-        return decoder.decode(content)
+        check(value := decoder.decode(content))
     except (ValueError, zlib.error, msgspec.DecodeError, RecursionError) as error:
-        raise InputError(where, f"is damaged ({error})", _CURE) from error
+        raise InputError(where, f"is damaged ({str(error)[:_LONGEST_CAUSE]})", _CURE) from error
+    return value
 
 
 def _custom(_: type, value: object) -> IdSet:
-    if not isinstance(value, bytes) or len(value) * 8 > MAX_ID + 1:
+    if not isinstance(value, bytes) or len(value) * 8 > report_limits.MOST_CPUS:
         raise ValueError("Expected a set of ids")
     return _ids(value)
 
