@@ -27,11 +27,12 @@ from bench.scheduler_cluster import (
     SimulatedNode,
     container,
     draw_pod,
+    made_unique,
     renamed,
     setups,
 )
 from closeknit.admission.verdict import Verdict
-from closeknit.formats.reports.node_report import decode_usage, encode_usage
+from closeknit.formats.reports.node_report import decode_usage, encode_setup, encode_usage
 from closeknit.model.kubelet import Owner
 from closeknit.model.pod import Pod, Role
 from closeknit.scheduling.report import NodeUsage
@@ -61,12 +62,16 @@ class Row(msgspec.Struct):
     setup: str
     usage: str
     pods: list[Pod]
+    has_policy: bool
 
 
-def rows(count: int) -> Iterator[Row]:
-    """Each node is the last of its kind after some churn, under a load that drifts."""
-    draw = random.Random(1)
-    nodes = [SimulatedNode.empty(setup) for setup in setups()]
+def rows(count: int) -> Iterator[tuple[Row, Row]]:
+    """Each node is the last of its kind after some churn, under a load that drifts.
+
+    It comes twice: with its kind's setup, and with one of its own.
+    """
+    draw, draw_ids, kinds = random.Random(1), random.Random(4), setups()
+    nodes = [SimulatedNode.empty(setup) for setup in kinds]
     loads = [draw.uniform(0.3, 0.95) for _ in nodes]
     states: set[tuple[object, ...]] = set()
     for number in range(count):
@@ -78,7 +83,10 @@ def rows(count: int) -> Iterator[Row]:
         states.add((at, *node.pods))
         uids = {uid: f"{number:05x}{uid[5:]}" for uid in node.pods}
         own = [replace(pod, uid=uids[uid]) for uid, pod in node.pods.items()]
-        yield Row(node.setup, encode_usage(_with_uids(node.usage, uids)), own)
+        usage = _with_uids(node.usage, uids)
+        row = Row(node.setup, encode_usage(usage), own, node.kind.policy is not None)
+        setup, usage = made_unique(kinds[at], usage, draw_ids)
+        yield row, replace(row, setup=encode_setup(setup), usage=encode_usage(usage))
     if len(states) < 0.99 * count:
         raise BenchError(f"only {len(states)} of {count} nodes have pods unlike another's")
 
@@ -113,6 +121,7 @@ class Trial:
         self._fleet, self._draw = new_fleet(), random.Random(2)
         self._reports: dict[str, tuple[str, str]] = {}
         self._victims: dict[str, str] = {}  # a pod of each node
+        self.with_policy: list[str] = []
         self._next, self._now = 0, 0.0
         before, started = process.memory(os.getpid())["rss_mib"], time.process_time()
         with path.open("rb") as lines:
@@ -126,21 +135,24 @@ class Trial:
         gc.freeze()
 
     def _load(self, name: str, row: Row) -> None:
-        self._fleet.set_report(name, row.setup, row.usage, self._now)
+        self._fleet.set_report(name, row.setup, row.usage)
         for pod in row.pods:
             self._fleet.put_pod(name, pod, self._now)
         self._reports[name] = row.setup, row.usage
         self.samples["pods"].append(len(row.pods))
+        if row.has_policy:
+            self.with_policy.append(name)
         if row.pods:
             self._victims[name] = self._draw.choice(row.pods).uid
 
-    def deploy(self, shape: Pod, prefix: str = "") -> None:
+    def deploy(self, shape: Pod, prefix: str = "", among: Sequence[str] = ()) -> None:
         for replica in range(1 + _REPLICAS):
-            self._schedule(renamed(self._draw, shape), prefix + ("repeated" if replica else "new"))
+            label = prefix + ("repeated" if replica else "new")
+            self._schedule(renamed(self._draw, shape), label, among or self._names)
 
-    def _schedule(self, pod: Pod, label: str) -> None:
-        fleet, count = self._fleet, len(self._names)
-        names = [self._names[(self._next + at) % count] for at in range(min(CANDIDATES, count))]
+    def _schedule(self, pod: Pod, label: str, among: Sequence[str]) -> None:
+        fleet, count = self._fleet, len(among)
+        names = [among[(self._next + at) % count] for at in range(min(CANDIDATES, count))]
         self._next += CANDIDATES
         self._now += 0.1
         wall, cpu = time.perf_counter(), time.process_time()
@@ -170,7 +182,7 @@ class Trial:
         node.state = state_of(node.kind, decode_usage(usage, name))
         if node.start(pod):  # else it waits for the room of a pod that is being deleted
             self._reports[name] = setup, node.usage_text
-            self._fleet.set_report(name, *self._reports[name], self._now)
+            self._fleet.set_report(name, *self._reports[name])
 
     def check(self) -> None:
         """A node with no answer would cost no time."""
@@ -186,6 +198,7 @@ def measure(path: Path, stride: int, shapes: int) -> dict[str, list[float]]:
     for shape in _UNUSUAL:
         trial.deploy(shape)
     trial.deploy(_RARE, "rare ")
+    trial.deploy(replace(_RARE, namespace="confined"), "confined ", trial.with_policy)
     trial.check()
     return {**trial.samples, "rss": [process.memory(os.getpid())["peak_mib"]]}
 
@@ -197,11 +210,18 @@ def _ms(samples: Sequence[float], percent: int) -> float:
 def run(quick: bool) -> Iterator[Table]:
     count, shapes = (1000, 20) if quick else (5000, 100)
     with TemporaryDirectory() as folder:
-        with (path := Path(folder, "nodes")).open("wb") as file:
-            file.writelines(msgspec.json.encode(row) + b"\n" for row in rows(count))
+        alike, unique = Path(folder, "alike"), Path(folder, "unique")
+        with alike.open("wb") as first, unique.open("wb") as second:
+            for pair in rows(count):
+                for file, row in zip((first, second), pair, strict=True):
+                    file.write(msgspec.json.encode(row) + b"\n")
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-            small, large = (pool.submit(measure, path, n, shapes).result() for n in (10, 1))
+            for title, path in (("Scheduler", alike), ("The same with UUIDs as IDs", unique)):
+                small, large = (pool.submit(measure, path, n, shapes).result() for n in (10, 1))
+                yield _table(title, small, large)
 
+
+def _table(title: str, small: dict[str, list[float]], large: dict[str, list[float]]) -> Table:
     def latency(name: str, key: str, percent: int, limit: float | None = None) -> Figure:
         target = Target(limit) if limit else None
         return Figure(name, _ms(large[key], percent), "ms", target, _ms(small[key], percent))
@@ -213,10 +233,10 @@ def run(quick: bool) -> Iterator[Table]:
 
     (load, size), (small_load, small_size) = per_node(large), per_node(small)
     linear = 1.25  # the most that a cost for each node may grow
-    yield Table(
-        f"Scheduler: {count:,} nodes with {sum(large['pods']):,.0f} pods, "
+    return Table(
+        f"{title}: {len(large['pods']):,} nodes with {sum(large['pods']):,.0f} pods, "
         f"{CANDIDATES} candidates, of which {statistics.mean(large['passing']):.0%} pass",
-        f"with {count // 10} nodes",
+        f"with {len(small['pods'])} nodes",
         [
             latency("filter, new shape, median", "new", 50),
             latency("filter, new shape, p99", "new", 99, 250),
@@ -226,7 +246,10 @@ def run(quick: bool) -> Iterator[Table]:
             latency("filter, repeated shape, p99 of CPU time", "repeated cpu", 99),
             latency("filter, a shape with no shortcut, new, worst", "rare new", 100, 250),
             latency("filter, a shape with no shortcut, repeated, worst", "rare repeated", 100, 25),
-            latency("filter, a shape with no shortcut, worst CPU time", "rare new cpu", 100),
+            latency("the same, CPU time, new", "rare new cpu", 100),
+            latency("the same, CPU time, repeated", "rare repeated cpu", 100),
+            latency("the same among nodes with the CPU policy alone, new", "confined new", 100),
+            latency("the same among those, repeated, worst", "confined repeated", 100),
             latency("prioritize, p99", "scores", 99),
             latency("reserve, p99", "reserve", 99),
             Figure("resident memory, peak", large["rss"][0], "MiB", Target(400), small["rss"][0]),

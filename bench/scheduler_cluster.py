@@ -1,9 +1,10 @@
 """A simulated cluster: kinds of node, pods, and nodes that report what the models give them."""
 
 import random
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 from msgspec.structs import replace
 
@@ -144,6 +145,28 @@ def setups() -> list[NodeSetup]:
     return [setup for one in machines for setup in ways_to_run(one)]
 
 
+def made_unique(
+    setup: NodeSetup, usage: NodeUsage, draw: random.Random
+) -> tuple[NodeSetup, NodeUsage]:
+    """With UUIDs as the NICs' IDs, and a few more pages where the kubelet counts memory."""
+    ids = {nic.id: str(uuid.UUID(int=draw.getrandbits(128))) for nic in setup.devices[NIC]}
+    nics = sorted((replace(nic, id=ids[nic.id]) for nic in setup.devices[NIC]), key=lambda d: d.id)
+    pages = draw.randrange(1000) * setup.kubelet.static_memory
+    nodes = tuple(
+        replace(numa, memory_bytes=(numa.memory_bytes or 0) + 4096 * pages)
+        for numa in setup.machine.numa_nodes
+    )
+    devices = {
+        owner: {name: frozenset(ids.get(id_, id_) for id_ in own) for name, own in held.items()}
+        for owner, held in usage.assignments.devices.items()
+    }
+    hardware = replace(setup.machine, numa_nodes=nodes)
+    return (
+        replace(setup, machine=hardware, devices={**setup.devices, NIC: tuple(nics)}),
+        replace(usage, assignments=replace(usage.assignments, devices=devices)),
+    )
+
+
 def container(
     name: str,
     millicores: int,
@@ -200,7 +223,7 @@ def _millicores(pod: Pod) -> int:
     return pod.total(lambda one: one.requests.get(CPU, 0))
 
 
-@cache
+@lru_cache(maxsize=64)
 def _kind(text: str) -> Kind:
     return Kind(FORMATS.decode_setup(text, "setup"), FORMATS, "setup")
 

@@ -39,10 +39,11 @@ async def test_a_config_maps_value_or_none(api):
 
 async def test_a_warning_is_an_event_on_the_pod(api):
     async with connected(api.kubeconfig) as cluster:
-        await cluster.warn("n", "p" * 253, "u", "NoRoom", "x" * 5000, "node-a")
+        await cluster.warn("n", "p" * 253, "u", "NoRoom", "x\n" * 5000, "node-a")
     (event,) = api.events
     assert (event["type"], event["reason"], len(event["message"])) == ("Warning", "NoRoom", 1024)
     assert (event["involvedObject"]["uid"], event["metadata"]["namespace"]) == ("u", "n")
+    assert event["message"].startswith("x\\nx")
     assert len(event["metadata"]["name"]) <= 253
 
 

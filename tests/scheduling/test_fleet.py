@@ -28,7 +28,8 @@ from closeknit.model.gpu_claim import Order
 from closeknit.model.kubelet import TopologyPolicy
 from closeknit.model.pod import Pod, Role
 from closeknit.model.policy import PolicySettings
-from closeknit.scheduling.fleet import Fleet, NoRoomError
+from closeknit.scheduling.fit import NoRoomError
+from closeknit.scheduling.fleet import Fleet
 from closeknit.scheduling.report import NodeSetup
 from closeknit.services.scheduler.fleet import new_fleet
 
@@ -52,7 +53,7 @@ def add(fleet: Fleet, name: str, setup: NodeSetup, *pods: Pod) -> SimulatedNode:
     for one in pods:
         assert node.start(one)
         fleet.put_pod(name, one, 0)
-    fleet.set_report(name, node.setup, node.usage_text, 0)
+    fleet.set_report(name, node.setup, node.usage_text)
     return node
 
 
@@ -88,7 +89,7 @@ def test_pods_are_counted_once_from_reservation_to_deletion(
     one = replace(one, annotations=fleet.reserve(one, "a", 0))
     fleet.put_pod("a", one, 0)
     assert node.start(one)
-    fleet.set_report("a", node.setup, node.usage_text, 0)
+    fleet.set_report("a", node.setup, node.usage_text)
     assert verdict(fleet, two) is Verdict.ADMITTED
     fleet.put_pod("a", two, 0)  # another scheduler's
     assert verdict(fleet, three) is Verdict.REFUSED
@@ -123,26 +124,24 @@ def test_a_report_is_stale_when_a_running_pod_stays_out_of_it(fleet: Fleet) -> N
     assert verdict(fleet, pod("new", 8), 559) is Verdict.REFUSED
     assert verdict(fleet, pod("new", 8), 560) is Verdict.UNDECIDED
     assert node.start(late)
-    fleet.set_report("a", node.setup, node.usage_text, 600)
+    fleet.set_report("a", node.setup, node.usage_text)
     assert verdict(fleet, pod("new", 8), 600) is Verdict.REFUSED
 
 
 def test_a_crashed_container_keeps_its_room_and_leaves_the_report_fresh(fleet: Fleet) -> None:
     node = add(fleet, "a", node_setup(SMALL, policy=OURS), pod("x", 10, phase="Running"))
     node.stop("x")
-    fleet.set_report("a", node.setup, node.usage_text, 1)
+    fleet.set_report("a", node.setup, node.usage_text)
     assert verdict(fleet, pod("new", 8), 500) is Verdict.REFUSED
 
 
-def test_only_an_unconfirmed_reservation_expires(fleet: Fleet) -> None:
+def test_only_an_unconfirmed_reservation_can_be_made_again(fleet: Fleet) -> None:
     add(fleet, "a", KUBELETS)
     fleet.reserve(pod("x", 8), "a", 0)
-    assert verdict(fleet, pod("y", 8), 299) is Verdict.REFUSED
-    fleet.reserve(pod("y", 8), "a", 300)
-    fleet.put_pod("a", pod("y", 8), 301)
-    assert verdict(fleet, pod("z", 8), 9999) is Verdict.REFUSED
+    fleet.reserve(pod("x", 8), "a", 0)
+    fleet.put_pod("a", pod("x", 8), 0)
     with pytest.raises(NoRoomError, match="already bound"):
-        fleet.reserve(pod("y", 8), "a", 9999)
+        fleet.reserve(pod("x", 8), "a", 0)
 
 
 def test_a_node_that_sometimes_refuses_is_the_last_resort(fleet: Fleet) -> None:
@@ -229,9 +228,9 @@ def test_a_bad_report_leaves_no_state(fleet: Fleet) -> None:
         (node.setup, "1:"),
         (node.setup, encode_usage(replace(node.usage, placed=(lost,)))),
     ):
-        fleet.set_report("a", node.setup, node.usage_text, 0)
+        fleet.set_report("a", node.setup, node.usage_text)
         with pytest.raises(InputError):
-            fleet.set_report("a", setup, usage, 0)
+            fleet.set_report("a", setup, usage)
         assert verdict(fleet, pod("new", 99)) is Verdict.UNDECIDED
     assert fleet.reserve(pod("new", 99), "a", 0) == {}
 

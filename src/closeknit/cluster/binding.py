@@ -1,44 +1,12 @@
-"""Where a pod is, and the call that puts it there."""
+"""The call that puts a pod on a node."""
 
 from collections.abc import Mapping
 
-import msgspec
-from msgspec import Raw, Struct, field
+from msgspec import Raw
 
 from closeknit.cluster.client import Cluster
 from closeknit.cluster.errors import Access
 from closeknit.cluster.pod_objects import Identity
-
-PODS = Access("list", "pods")
-BOUND_AND_ALIVE = {"fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"}
-
-
-class _Annotations(Struct):
-    static_uid: str = field(name="kubernetes.io/config.mirror", default="")
-
-
-class _Metadata(Struct):
-    uid: str = ""
-    annotations: _Annotations | None = None
-
-
-class _Spec(Struct, rename="camel"):
-    node_name: str = ""
-
-
-class _Whereabouts(Struct):
-    metadata: _Metadata = field(default_factory=_Metadata)
-    spec: _Spec = field(default_factory=_Spec)
-
-
-def kubelet_uid(content: Raw) -> str:
-    """A static pod's is not that of its mirror."""
-    metadata = msgspec.json.decode(content, type=_Whereabouts).metadata
-    return (metadata.annotations and metadata.annotations.static_uid) or metadata.uid
-
-
-def node_of(content: Raw) -> str:
-    return msgspec.json.decode(content, type=_Whereabouts).spec.node_name
 
 
 async def get_pod(cluster: Cluster, namespace: str, name: str) -> Raw:

@@ -18,11 +18,14 @@ import msgspec
 from msgspec import Struct
 
 from closeknit.cluster import login
-from closeknit.cluster.errors import Access, ClusterError, refusal
+from closeknit.cluster.errors import Access, ClusterError, TooLargeError, refusal
+from closeknit.cluster.json_text import decode_json
+from closeknit.model import wording
 
 T = TypeVar("T")
 
 CALL_SECONDS = 10.0
+MOST_BYTES = 32 << 20  # of an answer or an event; the largest object takes 9 MiB as JSON
 
 _METHODS = {"create": "POST", "delete": "DELETE", "patch": "PATCH", "update": "PUT"}
 _LONGEST_EVENT_MESSAGE = 1024
@@ -70,7 +73,7 @@ class Cluster:
             "involvedObject": {"apiVersion": "v1", "kind": "Pod", **pod},
             "type": "Warning",
             "reason": reason,
-            "message": message[:_LONGEST_EVENT_MESSAGE],
+            "message": wording.printable(message[:_LONGEST_EVENT_MESSAGE])[:_LONGEST_EVENT_MESSAGE],
             "source": {"component": "closeknit", "host": node},
             "firstTimestamp": now,
             "lastTimestamp": now,
@@ -86,10 +89,8 @@ class Cluster:
         query: Mapping[str, str] | None = None,
     ) -> T:
         """Only the fields that `into` names are built. A patch is a JSON merge patch."""
-        content = bytearray()
         async with self._exchange(access, query, body, CALL_SECONDS) as response:
-            async for chunk in response.aiter_bytes():
-                content += chunk
+            content = await _read(access, response)
         return decode(access, content, into)
 
     async def stream(
@@ -102,13 +103,18 @@ class Cluster:
         """Pass on each line until the server ends its answer, which it must within `seconds`."""
         fault: Exception | None = None
         async with self._exchange(access, query, None, seconds) as response:
-            rest = b""
+            rest = bytearray()
             # Not aiter_lines(), which also splits at separators that JSON allows in a string.
             async for chunk in response.aiter_bytes():
-                *lines, rest = (rest + chunk).split(b"\n")
+                rest += chunk
+                if len(rest) > MOST_BYTES:
+                    raise TooLargeError(access, MOST_BYTES)
+                if b"\n" not in chunk:
+                    continue
+                *lines, rest = rest.split(b"\n")
                 try:
                     for line in filter(None, lines):
-                        on_line(line)
+                        on_line(bytes(line))
                 except Exception as error:  # the caller's own: not to be blamed on the network
                     fault = error
                     break
@@ -132,7 +138,8 @@ class Cluster:
                 ) as response,
             ):
                 if not response.is_success:
-                    raise refusal(access, response.status_code, _message(await response.aread()))
+                    message = _message(await _read(access, response))
+                    raise refusal(access, response.status_code, message)
                 deadline.reschedule(started + seconds)
                 yield response
         except ClusterError:
@@ -152,10 +159,19 @@ class Cluster:
         return ClusterError(f"cannot {access} at {server}: {why}", cure)
 
 
+async def _read(access: Access, response: httpx2.Response) -> bytearray:
+    content = bytearray()
+    async for chunk in response.aiter_bytes():
+        content += chunk
+        if len(content) > MOST_BYTES:
+            raise TooLargeError(access, MOST_BYTES)
+    return content
+
+
 def decode(access: Access, content: bytes | bytearray | msgspec.Raw, into: type[T]) -> T:
     try:
-        return msgspec.json.decode(content, type=into)
-    except (ValueError, RecursionError) as error:
+        return decode_json(content, into)
+    except ValueError as error:
         cure = "Check that the address is that of a Kubernetes API server"
         raise ClusterError(f"cannot {access}: the answer makes no sense ({error})", cure) from error
 
@@ -167,7 +183,7 @@ def _path(access: Access) -> str:
     return "/".join(("apis" if "/" in access.api else "api", access.api, *steps))
 
 
-def _message(content: bytes) -> str:
+def _message(content: bytearray) -> str:
     with suppress(ValueError):
-        return msgspec.json.decode(content, type=Status).message
+        return decode_json(content, Status).message
     return ""  # a proxy's page

@@ -4,6 +4,7 @@ from http import HTTPStatus
 
 from msgspec import Struct
 
+from closeknit.model import wording
 from closeknit.model.errors import CloseknitError
 
 
@@ -34,6 +35,12 @@ class ClusterError(CloseknitError):
         return f"{self.cause}. {self.cure}."
 
 
+class TooLargeError(ClusterError):
+    def __init__(self, access: Access, limit: int) -> None:
+        cause = f"cannot {access}: the answer is larger than {wording.size(limit)}"
+        super().__init__(cause, "Check that the address is that of a Kubernetes API server")
+
+
 def refusal(access: Access, status: int, message: str) -> ClusterError:
     cures: dict[int, str] = {
         HTTPStatus.UNAUTHORIZED: "Check the service account's token, or the kubeconfig's user",
@@ -42,6 +49,6 @@ def refusal(access: Access, status: int, message: str) -> ClusterError:
         HTTPStatus.UNPROCESSABLE_ENTITY: "Check the value, and the cluster's admission policies",
     }
     cause = f"cannot {access}: the API server answers {status}"
-    if message := message.strip().rstrip(".")[:300]:
+    if message := wording.printable(message.strip().rstrip(".")[:300]):
         cause += f" ({message})"
     return ClusterError(cause, cures.get(status, "Waiting for the API server"), status)

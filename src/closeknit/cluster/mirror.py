@@ -1,26 +1,16 @@
-"""A watch on a collection of the whole cluster, which is too large to list in one answer."""
+"""A watch on a collection of any size, which knows its objects by a key."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from http import HTTPStatus
 
-from msgspec import Raw, Struct, field
+from msgspec import Raw
 
 from closeknit.cluster.client import Cluster
-from closeknit.cluster.errors import Access, ClusterError
+from closeknit.cluster.errors import Access, ClusterError, TooLargeError
+from closeknit.cluster.pages import pages
 from closeknit.cluster.watch import Watch
-
-_PAGE_SIZE = 500
-
-
-class _Metadata(Struct, rename="camel"):
-    resource_version: str = ""
-    next_page: str = field(name="continue", default="")
-
-
-class _Page(Struct):
-    metadata: _Metadata
-    items: list[Raw] | None = None
 
 
 class Mirror(Watch):
@@ -35,9 +25,16 @@ class Mirror(Watch):
         key_of: Callable[[Raw], str],
         put: Callable[[str, Raw], None],
         drop: Callable[[str], None],
+        settled: Callable[[], None] = lambda: None,
+        from_cache: bool = False,
     ) -> None:
-        super().__init__(cluster, listing, selectors, lambda _: None, self._apply)
-        self._key_of, self._put, self._drop = key_of, put, drop
+        """`settled` is called after each whole list, and after each event.
+
+        A list `from_cache` costs the API server less, but may lack a pod that we have just bound.
+        """
+        super().__init__(cluster, listing, selectors, self._replace, self._apply)
+        self._key_of, self._put, self._drop, self._settled = key_of, put, drop, settled
+        self._from_cache = from_cache
         self.keys: set[str] = set()
         self.changes = 0
         self.first_listed = asyncio.Event()
@@ -48,6 +45,7 @@ class Mirror(Watch):
             self._forget(self._key_of(content))
         else:
             self._keep(content)
+        self._settled()
 
     def _keep(self, content: Raw) -> str:
         self.keys.add(key := self._key_of(content))
@@ -60,27 +58,35 @@ class Mirror(Watch):
         self.changes += 1
         self._drop(key)
 
-    async def _list(self) -> None:
-        """Of the newest version, since an older one could lack a pod that we have just bound."""
-        present: set[str] = set()
-        query = self._selectors | {"limit": str(_PAGE_SIZE)}
-        while True:
-            page = await self._page(query)
-            present.update(map(self._keep, page.items or ()))
-            if not page.metadata.next_page:
-                break
-            query["continue"] = page.metadata.next_page
+    def _replace(self, objects: Sequence[Raw]) -> None:
+        self._keep_only(set(map(self._keep, objects)))
+
+    def _keep_only(self, present: set[str]) -> None:
         for key in self.keys - present:
             self._forget(key)
-        self._version, self.trouble = page.metadata.resource_version, None
+        self.trouble = None
         self.first_listed.set()
+        self._settled()
 
-    async def _page(self, query: Mapping[str, str]) -> _Page:
+    async def _list(self) -> None:
+        if self._from_cache:
+            with suppress(TooLargeError):  # the cache knows no pages
+                return await super()._list()
         try:
-            return await self._cluster.call(self._listing, _Page, query=query)
+            await self._list_in_pages()
         except ClusterError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 cure = "Install its CustomResourceDefinition, which the chart has"
                 error = ClusterError(error.cause, cure, error.status)
             self.trouble = self.trouble and str(error)
             raise error from None
+
+    async def _list_in_pages(self) -> None:
+        present = set()
+        async for page in pages(self._cluster, self._listing, self._selectors):
+            for content in page.items or ():
+                present.add(self._keep(content))
+                await asyncio.sleep(0)  # a whole page takes long enough to hold up a call
+            version = page.metadata.resource_version
+        self._version = version
+        self._keep_only(present)

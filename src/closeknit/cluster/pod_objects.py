@@ -2,10 +2,10 @@
 
 from typing import Any, TypedDict
 
-import msgspec
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
+from closeknit.cluster.json_text import decode_json
 from closeknit.formats.fields import Field
 from closeknit.formats.pods.manifests import read_pod
 from closeknit.model.errors import InputError
@@ -66,15 +66,17 @@ class _Identified(Struct):
 
 def identify(content: Raw) -> Identity:
     try:
-        return msgspec.json.decode(content, type=_Identified).metadata
+        return decode_json(content, _Identified).metadata
     except ValueError:
         return Identity()
 
 
 def decode_pod(content: Raw, where: str) -> Pod:
     try:
-        pod = read_pod(Field(msgspec.json.decode(content, type=_Pod), where))
-    except ValueError as error:
+        pod = read_pod(Field(decode_json(content, _Pod), where))
+    except InputError:
+        raise
+    except Exception as error:  # of any kind, or one pod could end a watch on all of them for good
         raise InputError(where, f"is not a pod ({error})", "Check the API server") from error
     kept = {key: text for key, text in pod.annotations.items() if _concerns_us(key)}
     return replace(pod, annotations=kept)

@@ -1,14 +1,14 @@
 """The pods that are bound to one node. While the API server is away, the last view stays."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from msgspec import Raw
 
 from closeknit.cluster.client import Cluster
 from closeknit.cluster.errors import Access
-from closeknit.cluster.pod_objects import Identity, decode_pod, identify
-from closeknit.cluster.watch import Watch
+from closeknit.cluster.mirror import Mirror
+from closeknit.cluster.pod_objects import decode_pod, identify
 from closeknit.model.errors import InputError
 from closeknit.model.pod import Pod
 
@@ -23,8 +23,17 @@ class PodWatch:
         self._pods: dict[str, Pod] = {}
         self._skipped: set[str] = set()  # not log topics, which would never be forgotten
         self._on_change = on_change
-        selectors = {"fieldSelector": f"spec.nodeName={node_name}"}
-        self._watch = Watch(cluster, Access("list", "pods"), selectors, self._replace, self._apply)
+        self._has_news = True
+        self._watch = Mirror(
+            cluster,
+            Access("list", "pods"),
+            {"fieldSelector": f"spec.nodeName={node_name}"},
+            key_of=lambda content: identify(content).uid,
+            put=self._keep,
+            drop=self._forget,
+            settled=self._tell,
+            from_cache=True,
+        )
 
     @property
     def pods(self) -> Mapping[str, Pod]:
@@ -34,36 +43,25 @@ class PodWatch:
     async def run(self) -> None:
         await self._watch.run()
 
-    def _replace(self, objects: Sequence[Raw]) -> None:
-        changed, present = not self.synced, set()
-        for content in objects:
-            who = identify(content)
-            present.add(who.uid)
-            changed |= self._keep(who, content)
-        for uid in (self._pods.keys() | self._skipped) - present:
-            changed |= self._forget(uid)
-        self.synced = True
-        if changed:
-            self._on_change()
-
-    def _apply(self, content: Raw, gone: bool) -> None:
+    def _keep(self, uid: str, content: Raw) -> None:
         who = identify(content)
-        if self._forget(who.uid) if gone else self._keep(who, content):
-            self._on_change()
-
-    def _keep(self, who: Identity, content: Raw) -> bool:
         try:
             pod = decode_pod(content, f"pod {who.namespace}/{who.name}")
         except InputError as error:
-            if who.uid not in self._skipped:
-                log.warning("Skipping %s", error)
-            self._skipped.add(who.uid)
-            return self._pods.pop(who.uid, None) is not None
-        if self._pods.get(who.uid) == pod:
-            return False
-        self._pods[who.uid] = pod
-        return True
+            if uid not in self._skipped:
+                log.warning("Skipping %.500s", error)
+            self._forget(uid)
+            self._skipped.add(uid)
+        else:
+            self._has_news |= self._pods.get(uid) != pod
+            self._pods[uid] = pod
 
-    def _forget(self, uid: str) -> bool:
+    def _forget(self, uid: str) -> None:
         self._skipped.discard(uid)
-        return self._pods.pop(uid, None) is not None
+        self._has_news |= self._pods.pop(uid, None) is not None
+
+    def _tell(self) -> None:
+        self.synced = True
+        if self._has_news:
+            self._has_news = False
+            self._on_change()

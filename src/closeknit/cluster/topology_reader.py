@@ -1,34 +1,40 @@
-"""Fetches the nodes' published reports once, for a command."""
+"""Reads the nodes' published reports."""
 
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from http import HTTPStatus
 
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct
 
 from closeknit.cluster.client import Cluster
 from closeknit.cluster.errors import Access, ClusterError
+from closeknit.cluster.json_text import decode_json
+from closeknit.cluster.pages import pages
+from closeknit.cluster.pod_objects import identify
 from closeknit.formats.reports.resource_topology import API, RESOURCE
 from closeknit.model.errors import InputError
 
-_PAGE = "250"
+REPORTS = Access("list", RESOURCE, api=API)
 
 
 class _Metadata(Struct):
-    name: str = ""
-    annotations: dict[str, str] = field(default_factory=dict)
-    next_page: str = field(name="continue", default="")
+    annotations: dict[str, str] | None = None
 
 
 class _Object(Struct):
     metadata: _Metadata
-    items: "list[_Object] | None" = None
+
+
+def annotations_in(content: Raw) -> Mapping[str, str]:
+    with suppress(ValueError):
+        return decode_json(content, _Object).metadata.annotations or {}
+    return {}
 
 
 async def annotations_of(cluster: Cluster, node: str) -> Mapping[str, str]:
     """Empty if the node has no object. Raises InputError if there is no such node."""
     try:
-        found = await cluster.call(Access("get", RESOURCE, node, api=API), _Object)
-        return found.metadata.annotations
+        return annotations_in(await cluster.call(Access("get", RESOURCE, node, api=API), Raw))
     except ClusterError as error:
         _allow(error, HTTPStatus.NOT_FOUND)
     try:
@@ -45,27 +51,22 @@ async def annotations_of_all(cluster: Cluster) -> dict[str, Mapping[str, str]]:
     """By node. Without the right to list nodes, those with no object are left out."""
     found: dict[str, Mapping[str, str]] = {}
     try:
-        async for one in _list(cluster, Access("list", RESOURCE, api=API)):
-            found[one.name] = one.annotations
+        async for one in _list(cluster, REPORTS):
+            found[identify(one).name] = annotations_in(one)
     except ClusterError as error:
         _allow(error, HTTPStatus.NOT_FOUND)
     try:
-        nodes = _list(cluster, Access("list", "nodes"))
-        return {one.name: found.get(one.name, {}) async for one in nodes}
+        names = [identify(one).name async for one in _list(cluster, Access("list", "nodes"))]
+        return {name: found.get(name, {}) for name in names}
     except ClusterError as error:
         _allow(error, HTTPStatus.FORBIDDEN)
     return found
 
 
-async def _list(cluster: Cluster, access: Access) -> AsyncIterator[_Metadata]:
-    query = {"limit": _PAGE}
-    while True:
-        page = await cluster.call(access, _Object, query=query)
+async def _list(cluster: Cluster, access: Access) -> AsyncIterator[Raw]:
+    async for page in pages(cluster, access, {}):
         for item in page.items or ():
-            yield item.metadata
-        if not page.metadata.next_page:
-            return
-        query["continue"] = page.metadata.next_page
+            yield item
 
 
 def _allow(error: ClusterError, status: int) -> None:

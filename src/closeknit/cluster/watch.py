@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
+from math import inf
 
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from closeknit.cluster import client
 from closeknit.cluster.client import Cluster, Status, decode
 from closeknit.cluster.errors import Access, ClusterError, refusal
+from closeknit.cluster.pages import Page
 from closeknit.cluster.retry import Retry, spread
 
 # The server is asked to end each stream by then. So one that lasts longer is dead.
@@ -25,11 +27,6 @@ class _Metadata(Struct, rename="camel"):
 
 class _Object(Struct):
     metadata: _Metadata = field(default_factory=_Metadata)
-
-
-class _List(Struct):
-    metadata: _Metadata
-    items: list[Raw] | None = None
 
 
 class _Event(Struct):
@@ -54,14 +51,20 @@ class Watch:
         self._on_list, self._on_event = on_list, on_event
         self._version = _ANY_VERSION
         self._retry = Retry(f"The watch on {listing.resource}")
+        self.unbroken_since = (
+            inf  # by the loop's clock: the end of the list that it follows on from
+        )
 
     async def run(self) -> None:
+        self.unbroken_since = inf  # it may be started again after a fault
         while True:
             try:
                 await self._list()
+                self.unbroken_since = asyncio.get_running_loop().time()
                 while True:
                     await self._follow()
             except ClusterError as error:
+                self.unbroken_since = inf
                 expired = error.status == HTTPStatus.GONE  # routine, and no cause for a warning
                 await asyncio.sleep(self._retry.pause() if expired else self._retry.failed(error))
 
@@ -69,7 +72,7 @@ class Watch:
         # With a version, the server answers from its cache, and with nothing older than we have.
         query = self._selectors | ({"resourceVersion": self._version} if self._version else {})
         try:
-            found = await self._cluster.call(self._listing, _List, query=query)
+            found = await self._cluster.call(self._listing, Page, query=query)
         except ClusterError as error:
             if error.status in (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT):
                 self._version = _NEWEST_VERSION  # etcd was restored, and never heard of ours

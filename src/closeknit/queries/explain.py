@@ -42,19 +42,24 @@ def explain(manifests: str | bytes, root: str | os.PathLike[str] = "/") -> list[
 
 
 def explain_pods(
-    node: KubeletNode, pods: Sequence[Pod], replicas: int | None = None
+    node: KubeletNode, pods: Sequence[Pod], replicas: int | None = None, ahead: Sequence[Pod] = ()
 ) -> Explanation:
+    """The pods `ahead` are admitted first, and left out of the answer."""
     limit_pods(len(pods) * (replicas or 1))
     if replicas is None:
-        return Explanation(node, predict(node, _with_own_uids(pods)), None)
+        return Explanation(node, predict(node, [*ahead, *_with_own_uids(pods)])[len(ahead) :], None)
     numbers = range(1, replicas + 1)
     copies = [replace(pod, name=f"{pod.name}-{n}", uid="") for pod in pods for n in numbers]
-    predictions = predict(node, copies)
-    groups = [
-        Replicas(pod.name, predictions[at * replicas : (at + 1) * replicas])
-        for at, pod in enumerate(pods)
+    predictions = predict(node, [*ahead, *copies])[len(ahead) :]
+    return Explanation(node, predictions, as_replicas(pods, predictions))
+
+
+def as_replicas(pods: Sequence[Pod], predictions: Sequence[PodPrediction]) -> list[Replicas]:
+    """There are equally many predictions for each pod."""
+    each = len(predictions) // len(pods)
+    return [
+        Replicas(pod.name, predictions[at * each : (at + 1) * each]) for at, pod in enumerate(pods)
     ]
-    return Explanation(node, predictions, groups)
 
 
 def _with_own_uids(pods: Sequence[Pod]) -> list[Pod]:

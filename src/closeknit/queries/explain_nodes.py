@@ -4,14 +4,18 @@ import asyncio
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from closeknit.admission.phrases import some_of
 from closeknit.admission.verdict import PodPrediction, Verdict
 from closeknit.cluster import topology_reader
+from closeknit.cluster.bound_pods import BoundPod, pods_on
 from closeknit.cluster.client import Cluster
+from closeknit.cluster.errors import ClusterError
 from closeknit.formats.reports.node_report import (
     SETUP,
     USAGE,
@@ -21,7 +25,7 @@ from closeknit.formats.reports.node_report import (
 )
 from closeknit.model.errors import InputError
 from closeknit.model.pod import Pod
-from closeknit.queries.explain import Explanation, Replicas, explain_pods, what_if
+from closeknit.queries.explain import Explanation, as_replicas, explain_pods, what_if
 from closeknit.scheduling.fit import NO_STATE, Fit, NoRoomError
 from closeknit.scheduling.fleet import Fleet
 from closeknit.scheduling.report import NodeReport, NodeUsage
@@ -29,6 +33,17 @@ from closeknit.services.scheduler.fleet import new_fleet
 
 _NOW = 0.0  # nothing waits or expires within one command
 _USUAL_KUBECONFIG = "~/.kube/config"
+
+
+class Published(Struct, frozen=True):
+    """What the API server has of one node."""
+
+    texts: Mapping[str, str]  # the annotations of its NodeResourceTopology
+    pods: Sequence[BoundPod] | None = None  # None if they were not listed
+
+    @property
+    def has_report(self) -> bool:
+        return self.texts.keys() >= {SETUP, USAGE}
 
 
 class NodeAnswer(Struct, frozen=True):
@@ -51,33 +66,44 @@ class Survey(Struct, frozen=True):
         return Verdict.REFUSED if seen == {Verdict.REFUSED} else Verdict.UNDECIDED
 
 
-def fetch_reports(kubeconfig: str | None, node: str | None) -> dict[str, Mapping[str, str]]:
-    """Return the annotations by node: of that one, or of all."""
+def fetch_reports(kubeconfig: str | None, node: str | None) -> dict[str, Published]:
+    """By node: that one with its pods, or all of them without."""
     if not (kubeconfig or os.environ.get("KUBECONFIG")):
         usual = Path(_USUAL_KUBECONFIG).expanduser()
         kubeconfig = str(usual) if usual.exists() else None
 
-    async def fetch() -> dict[str, Mapping[str, str]]:
+    async def fetch() -> dict[str, Published]:
         cluster = Cluster.connect(kubeconfig)
         try:
             if node is None:
-                return await topology_reader.annotations_of_all(cluster)
-            return {node: await topology_reader.annotations_of(cluster, node)}
+                found = await topology_reader.annotations_of_all(cluster)
+                return {name: Published(texts) for name, texts in found.items()}
+            texts = await topology_reader.annotations_of(cluster, node)
+            return {node: Published(texts, await _pods_if_allowed(cluster, node))}
         finally:
             await cluster.close()
 
     return asyncio.run(fetch())
 
 
-def survey(reports: Mapping[str, Mapping[str, str]], pods: Sequence[Pod]) -> list[Survey]:
+async def _pods_if_allowed(cluster: Cluster, node: str) -> list[BoundPod] | None:
+    try:
+        return await pods_on(cluster, node)
+    except ClusterError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        return None
+
+
+def survey(reports: Mapping[str, Published], pods: Sequence[Pod]) -> list[Survey]:
     fleet, unknown, names = new_fleet(), {}, sorted(reports)
-    for name, texts in reports.items():
-        if not texts.keys() >= {SETUP, USAGE}:
+    for name, published in reports.items():
+        if not published.has_report:
             unknown[name] = NO_STATE.reason
             continue
         try:
-            usage = decode_usage(texts[USAGE], f"The report of node {name}")
-            _load(fleet, name, texts, usage)
+            usage = decode_usage(published.texts[USAGE], f"The report of node {name}")
+            _load(fleet, name, published.texts, usage)
         except InputError as error:
             unknown[name] = f"its report {error.problem}"
     surveys = []
@@ -95,7 +121,7 @@ def survey(reports: Mapping[str, Mapping[str, str]], pods: Sequence[Pod]) -> lis
 
 def explain_on_node(
     name: str,
-    texts: Mapping[str, str],
+    published: Published,
     pods: Sequence[Pod],
     *,
     replicas: int | None,
@@ -103,16 +129,27 @@ def explain_on_node(
     notes: list[str],
 ) -> Explanation | None:
     """Return None for a node that has published no report."""
-    if not texts.keys() >= {SETUP, USAGE}:
+    if not published.has_report:
         return None
-    where = f"The report of node {name}"
+    texts, where = published.texts, f"The report of node {name}"
     report = NodeReport(decode_setup(texts[SETUP], where), decode_usage(texts[USAGE], where))
-    setup = report.setup
-    result = explain_pods(what_if(report.kubelet_node, changes, notes), pods, replicas)
+    setup, own = report.setup, () if replicas else {pod.uid for pod in pods}
+    unreported = [pod for pod in _unreported(name, published, notes) if pod.uid not in own]
+    ahead = [
+        replace(pod, name=f"{pod.namespace}/{pod.name}")
+        for pod in unreported
+        if pod.uid not in report.usage.assignments.pods
+    ]
+    if unreported:
+        names = some_of(f"{pod.namespace}/{pod.name}" for pod in unreported)
+        notes.append(f"Bound to the node but not yet reported, and counted first: {names}.")
+    result = explain_pods(what_if(report.kubelet_node, changes, notes), pods, replicas, ahead)
     if not (setup.cpu_policy or (setup.gpu and setup.gpu.fractions)):
         return result
     fleet, changed = new_fleet(), encode_setup(replace(setup, kubelet=result.node.settings))
     _load(fleet, name, {**texts, SETUP: changed}, report.usage)
+    for at, pod in enumerate(unreported):
+        fleet.put_pod(name, pod, _NOW, bound_at=at)
     each, predictions = replicas or 1, []
     for at, said in enumerate(result.pods):
         pod = pods[at // each]
@@ -121,16 +158,24 @@ def explain_on_node(
         predictions.append(_joined(said, fleet.fits(pod, [name], _NOW)[name], report))
         with suppress(NoRoomError):
             fleet.reserve(pod, name, _NOW)
-    groups = [
-        Replicas(group.name, predictions[at * each : (at + 1) * each])
-        for at, group in enumerate(result.replicas or ())
-    ]
-    return Explanation(result.node, predictions, groups or None)
+    groups = as_replicas(pods, predictions) if replicas else None
+    return Explanation(result.node, predictions, groups)
+
+
+def _unreported(name: str, published: Published, notes: list[str]) -> list[Pod]:
+    """As the scheduler counts them. Raises InputError for a report that it would not go by."""
+    fleet = new_fleet()
+    fleet.set_report(name, published.texts[SETUP], published.texts[USAGE])
+    if published.pods is None:
+        notes.append("You may not list pods, so those that are not yet reported are not counted.")
+    for one in published.pods or ():
+        fleet.put_pod(name, one.pod, _NOW, key=one.key, bound_at=one.bound_at)
+    return fleet.unreported(name)
 
 
 def _load(fleet: Fleet, name: str, texts: Mapping[str, str], usage: NodeUsage) -> None:
     """The fleet takes a pod that it was not told of for a deleted one."""
-    fleet.set_report(name, texts[SETUP], texts[USAGE], _NOW)
+    fleet.set_report(name, texts[SETUP], texts[USAGE])
     placed = (one.workload.pod_uid for one in usage.placed)
     for uid in {*usage.assignments.pods, *placed, *(one.key.pod_uid for one in usage.claims)}:
         fleet.put_pod(name, Pod(name=uid, uid=uid, containers=()), _NOW)

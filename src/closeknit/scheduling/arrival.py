@@ -16,9 +16,11 @@ from closeknit.model.idset import NodeSet
 from closeknit.model.pod import Pod
 from closeknit.scheduling import reasons
 from closeknit.scheduling.agent import Agent, TurnedAwayError
-from closeknit.scheduling.fit import FITS, SOMETIMES, UNDECIDED, Fit
+from closeknit.scheduling.fit import FITS, SOMETIMES, TOO_LARGE, UNDECIDED, Fit
 from closeknit.scheduling.kind import Kind
 from closeknit.scheduling.state import State
+
+MOST_CONTAINERS = 64  # the work grows faster than their number
 
 _STEPS = 100_000  # of search: a scheduler has hundreds of nodes to ask
 _MOST_STATES = 32
@@ -29,16 +31,22 @@ class Arrival(Struct, frozen=True):
     after: State
 
 
+def is_too_large(pod: Pod) -> bool:
+    return len(pod.containers) > MOST_CONTAINERS
+
+
 def arrive(kind: Kind, state: State, pod: Pod, *, is_last: bool = True) -> Arrival:
     """Whatever the state already holds of the pod stays as it is.
 
     Unless `is_last`, each state that the kubelet's picks can leave the node in is kept.
     """
+    if is_too_large(pod):
+        return Arrival(TOO_LARGE, state)
     if not state.assignments:
         return Arrival(UNDECIDED, state)
     is_admitted = pod.uid in state.assignments[0].pods
     has_cards = any(gpu_counts(one, kind.stock.resources) for one in pod.containers)
-    admit = partial(_admit, kind, state, pod, is_last)
+    admit = partial(_admit, kind, state, pod, is_last, Budget(_STEPS))
     admission = Admission(Verdict.ADMITTED, (), state.assignments) if is_admitted else admit(())
     ledger, claims = state.ledger, state.claims
     # The agent's cards decide the next container's hint, and the hint which cards are offered.
@@ -62,7 +70,9 @@ def arrive(kind: Kind, state: State, pod: Pod, *, is_last: bool = True) -> Arriv
     return Arrival(fit, State(after, ledger, claims))
 
 
-def _admit(kind: Kind, state: State, pod: Pod, is_last: bool, claims: Sequence[Claim]) -> Admission:
+def _admit(
+    kind: Kind, state: State, pod: Pod, is_last: bool, budget: Budget, claims: Sequence[Claim]
+) -> Admission:
     def prefer(resource: str, choice: Choice) -> Collection[str]:
         """Those of earlier containers are no longer on offer."""
         offer = set(choice.available)
@@ -70,7 +80,7 @@ def _admit(kind: Kind, state: State, pod: Pod, is_last: bool, claims: Sequence[C
         return next((ids for ids in own if len(ids) == choice.size and offer.issuperset(ids)), ())
 
     setup = kind.kubelet
-    admitter = Admitter(setup, pod, Budget(_STEPS), prefer if claims else None)
+    admitter = Admitter(setup, pod, budget, prefer if claims else None)
     if is_last and len(state.assignments) == 1:
         return admitter.admit(state.assignments)
     likeness = Likeness.on(setup, state.assignments[0])

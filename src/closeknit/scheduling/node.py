@@ -3,26 +3,31 @@
 The report is kept as text and the pods as JSON, since only the digest is needed often.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from math import inf
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from closeknit.model.pod import CPU, MILLI, Pod, Qos, Role, is_extended
-from closeknit.scheduling.arrival import arrive
+from closeknit.scheduling.arrival import arrive, is_too_large
 from closeknit.scheduling.digest import Digest, digest_of
 from closeknit.scheduling.fit import Fit
 from closeknit.scheduling.kind import Kind
 from closeknit.scheduling.state import State, state_of
+from closeknit.scheduling.variant import Variant
 
 STALE_AFTER = 60.0  # seconds for which a pod may run without showing in the report
-RESERVED_FOR = 300.0  # seconds for which a reservation waits to be confirmed
+MOST_UNREPORTED = 256  # containers that are counted on top of a report
 
 _POD = msgspec.json.Decoder(Pod)
 
 
 class Resident(Struct, gc=False):
+    uid: str  # the kubelet's
+    bound_at: float
     text: bytes
     containers: int  # that keep running
     is_guaranteed: bool  # as the kubelet's managers see it
@@ -32,11 +37,15 @@ class Resident(Struct, gc=False):
     was_reported: bool = False
 
     @staticmethod
-    def of(pod: Pod) -> "Resident":
+    def of(pod: Pod, bound_at: float) -> "Resident":
+        if is_too_large(pod):  # it counts once it is reported
+            pod = Pod(name=pod.name, uid=pod.uid, containers=())
         cpus = (one.in_force.get(CPU, 0) for one in pod.containers)
         limits = (item for one in pod.containers for item in one.limits.items())
         return Resident(
-            msgspec.json.encode(msgspec.structs.replace(pod, phase="")),
+            pod.uid,
+            bound_at,
+            msgspec.json.encode(replace(pod, phase="")),
             sum(one.role is not Role.INIT for one in pod.containers),
             pod.qos is Qos.GUARANTEED and not pod.has_pod_level_resources,
             any(cpu and not cpu % MILLI for cpu in cpus),
@@ -53,25 +62,26 @@ class _Trace(Struct, gc=False):
 
 
 class Report(Struct, frozen=True):
+    variant: Variant
     kind: Kind
     text: str
     traces: Mapping[str, _Trace]
     digest: Digest
 
     @staticmethod
-    def read(kind: Kind, text: str, where: str) -> "Report":
-        usage = kind.formats.decode_usage(text, where)
+    def read(variant: Variant, text: str, where: str) -> "Report":
+        kind, usage = variant.kind, variant.read_usage(text, where)
         traces = {uid: _Trace(admitted=True) for uid in usage.assignments.pods}
         for claim in usage.claims:
             traces.setdefault(claim.key.pod_uid, _Trace()).claimed = True
         for placed in usage.placed:
             traces.setdefault(placed.workload.pod_uid, _Trace()).placed += 1
         digest = digest_of(kind, state_of(kind, usage))
-        return Report(kind, text, traces, digest)
+        return Report(variant, kind, text, traces, digest)
 
-    def lacks(self, uid: str, pod: Resident) -> bool:
+    def lacks(self, pod: Resident) -> bool:
         """Whether the pod takes something that is not shown."""
-        kind, trace = self.kind, self.traces.get(uid) or _Trace()
+        kind, trace = self.kind, self.traces.get(pod.uid) or _Trace()
         settings = kind.kubelet.settings
         if kind.policy and trace.placed < pod.containers:
             return True
@@ -84,77 +94,79 @@ class Report(Struct, frozen=True):
 
 
 class Node:
-    __slots__ = (
-        "_awaited", "_shown", "answers", "digest", "pods", "report", "reservations", "stale_at",
-        "valid_until",
-    )  # fmt: skip
+    __slots__ = ("_awaited", "_digest", "answers", "pods", "report")
 
     def __init__(self) -> None:
         self.report: Report | None = None
-        self.pods: dict[str, Resident] = {}  # in order of arrival
-        self.reservations: dict[str, float] = {}  # when each expires
-        self._awaited: set[str] = set()  # pods that the report lacks
-        self._shown = 0  # how many of the report's pods are alive
-        self.digest: Digest | None = None
+        self.pods: dict[str, Resident] = {}  # by key, in the order in which they became known
         self.answers: dict[int, Fit] = {}  # of the full models, by the number of a pod's shape
-        self.stale_at = inf
-        self.valid_until = -inf  # the three above are; then it needs a `refresh`
+        self._awaited: set[str] = set()  # the keys of the pods that the report lacks
+        self._digest: Digest | None = None
 
     def set_report(self, report: Report | None) -> None:
-        self.report, self._awaited, self._shown, self.valid_until = report, set(), 0, -inf
-        for uid in self.pods:
-            self._look_up(uid)
+        self.report, self._awaited = report, set()
+        self._changed()
+        for key in self.pods:
+            self._look_up(key)
 
-    def put(self, uid: str, pod: Resident, reserved_until: float | None = None) -> None:
-        self._forget(uid)
-        self.pods[uid] = pod
-        self._look_up(uid)
-        if reserved_until is not None:
-            self.reservations[uid] = reserved_until
+    def put(self, key: str, pod: Resident) -> None:
+        self.pods[key] = pod
+        self._awaited.discard(key)
+        self._changed()
+        self._look_up(key)
 
-    def drop(self, uid: str) -> None:
-        self._forget(uid)
-        del self.pods[uid]
+    def drop(self, key: str) -> None:
+        del self.pods[key]
+        self._awaited.discard(key)
+        self._changed()
 
-    def _forget(self, uid: str) -> None:
-        self.reservations.pop(uid, None)
-        self._awaited.discard(uid)
-        if uid in self.pods and self.report and uid in self.report.traces:
-            self._shown -= 1
-        self.valid_until = -inf
+    def _changed(self) -> None:
+        self._digest = None
+        self.answers.clear()
 
-    def _look_up(self, uid: str) -> None:
-        if (report := self.report) is None:
-            return
-        if uid in report.traces:
-            self.pods[uid].was_reported = True
-            self._shown += 1
-        if report.lacks(uid, self.pods[uid]):
-            self._awaited.add(uid)
+    def _look_up(self, key: str) -> None:
+        if report := self.report:
+            pod = self.pods[key]
+            pod.was_reported |= pod.uid in report.traces
+            if report.lacks(pod):
+                self._awaited.add(key)
 
-    def expired(self, now: float) -> list[str]:
-        """Reservations that neither the API server nor the node has a pod for."""
-        shown = self.report.traces if self.report else {}
-        return [uid for uid, end in self.reservations.items() if end <= now and uid not in shown]
+    def is_stale(self, now: float) -> bool:
+        """A pod that was in an earlier report is between two runs of a container."""
+        return bool(self._awaited) and any(
+            not (pod := self.pods[key]).was_reported and now >= pod.running_since + STALE_AFTER
+            for key in self._awaited
+        )
 
-    def refresh(self, now: float) -> None:
-        self.digest, self.answers, self.stale_at = None, {}, inf
-        self.valid_until = min([inf, *(end for end in self.reservations.values() if end > now)])
-        if (report := self.report) is None:
-            return
-        if not self._awaited and self._shown == len(report.traces):
-            self.digest = report.digest
-            return
-        # One that was there before is between two runs of a container.
-        unseen = (pod for uid in self._awaited if not (pod := self.pods[uid]).was_reported)
-        self.stale_at = min((pod.running_since for pod in unseen), default=inf) + STALE_AFTER
-        self.digest = digest_of(report.kind, self.state(report))
+    @property
+    def has_pods_to_replay(self) -> bool:
+        return self._digest is None and bool(self._awaited)
+
+    def digest(self, report: Report) -> Digest:
+        if self._digest is None:
+            has_changed = self._awaited or self._departed(report)
+            self._digest = (
+                digest_of(report.kind, self.state(report)) if has_changed else report.digest
+            )
+        return self._digest
 
     def state(self, report: Report) -> State:
-        kind = report.kind
-        usage = kind.formats.decode_usage(report.text, "A node's report")
-        state = state_of(kind, usage, report.traces.keys() - self.pods.keys())
-        for uid, pod in self.pods.items():
-            if uid in self._awaited:
-                state = arrive(kind, state, _POD.decode(pod.text), is_last=False).after
+        usage = report.variant.read_usage(report.text, "A node's report")
+        state = state_of(report.kind, usage, self._departed(report))
+        for pod in self.unreported():
+            with suppress(Exception):  # an odd pod must not hide what the report does tell
+                state = arrive(report.kind, state, pod, is_last=False).after
         return state
+
+    def _departed(self, report: Report) -> set[str]:
+        return report.traces.keys() - [pod.uid for pod in self.pods.values()]
+
+    def unreported(self) -> Iterator[Pod]:
+        """In the order in which the kubelet gets them."""
+        awaited = [pod for key, pod in self.pods.items() if key in self._awaited]
+        left = MOST_UNREPORTED
+        for resident in sorted(awaited, key=lambda pod: pod.bound_at):
+            pod = _POD.decode(resident.text)
+            if (left := left - len(pod.containers)) < 0:
+                return
+            yield pod

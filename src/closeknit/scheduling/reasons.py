@@ -19,7 +19,7 @@ _LONGEST = 200  # some quote the pod's annotations
 
 
 def _refusal(reason: str) -> Fit:
-    return Fit(Verdict.REFUSED, reason[:_LONGEST])
+    return Fit(Verdict.REFUSED, wording.printable(reason[:_LONGEST])[:_LONGEST])
 
 
 NO_MEMORY = _refusal("too little memory or too few huge pages are left")

@@ -1,6 +1,6 @@
 """What a node tells the scheduler: all that its next decision depends on."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -62,10 +62,16 @@ def with_round_memory(setup: NodeSetup) -> NodeSetup:
     """
     if setup.kubelet.static_memory:
         return setup
+    return _with_memory(setup, lambda size: size + -size % _MEMORY_STEP)
+
+
+def with_memory_rounded_down(setup: NodeSetup) -> NodeSetup:
+    return _with_memory(setup, lambda size: size - size % _MEMORY_STEP)
+
+
+def _with_memory(setup: NodeSetup, rounded: Callable[[int], int]) -> NodeSetup:
     nodes = tuple(
-        replace(node, memory_bytes=size + -size % _MEMORY_STEP)
-        if (size := node.memory_bytes)
-        else node
+        replace(node, memory_bytes=rounded(node.memory_bytes)) if node.memory_bytes else node
         for node in setup.machine.numa_nodes
     )
     return replace(setup, machine=replace(setup.machine, numa_nodes=nodes))

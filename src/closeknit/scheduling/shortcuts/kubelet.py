@@ -207,7 +207,10 @@ def _devices_at_once(pod: Pod, resource: str) -> int:
 
 
 def _suits_one_node(kind: Kind, ask: Ask) -> bool:
-    """Whether each manager would prefer one node, were the machine empty."""
+    """Whether each manager would prefer one node, were the machine empty.
+
+    A kind's memory may be rounded down, so a no is not certain.
+    """
     setup = kind.kubelet
     if ask.cpus and ask.cpus > max(cpus.bit_count() for cpus in setup.cpu_topology.nodes.values()):
         return False

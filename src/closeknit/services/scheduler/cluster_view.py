@@ -3,52 +3,38 @@
 import logging
 import time
 
-import msgspec
-from msgspec import Raw, Struct, field
-from msgspec.structs import replace
+from msgspec import Raw
 
-from closeknit.cluster import binding
+from closeknit.cluster import bound_pods, topology_reader
 from closeknit.cluster.client import Cluster
-from closeknit.cluster.errors import Access
 from closeknit.cluster.mirror import Mirror
-from closeknit.cluster.pod_objects import decode_pod
+from closeknit.cluster.pod_objects import identify
 from closeknit.formats.reports.node_report import SETUP, USAGE
-from closeknit.formats.reports.resource_topology import API, RESOURCE
 from closeknit.model.errors import InputError
 from closeknit.scheduling.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
-_REPORTS = Access("list", RESOURCE, api=API)
-
-
-class _Metadata(Struct):
-    name: str = ""
-    annotations: dict[str, str] | None = None
-
-
-class _Report(Struct):
-    metadata: _Metadata = field(default_factory=_Metadata)
-
 
 class ClusterView:
     def __init__(self, cluster: Cluster, fleet: Fleet) -> None:
         self._fleet = fleet
+        self._complaints: dict[str, int] = {}  # by node; a log topic would never be forgotten
         self.pods = Mirror(
             cluster,
-            binding.PODS,
-            binding.BOUND_AND_ALIVE,
-            key_of=binding.kubelet_uid,
+            bound_pods.PODS,
+            bound_pods.ON_ANY_NODE,
+            key_of=lambda content: identify(content).uid,
             put=self._put_pod,
             drop=fleet.drop_pod,
         )
         self.reports = Mirror(
             cluster,
-            _REPORTS,
+            topology_reader.REPORTS,
             {},
-            key_of=lambda content: _metadata(content).name,
+            key_of=lambda content: identify(content).name,
             put=self._put_report,
-            drop=fleet.drop_report,
+            drop=self._drop_report,
         )
 
     @property
@@ -59,24 +45,27 @@ class ClusterView:
         """Once both have been listed, the last view serves while the API server is away."""
         return [one.trouble for one in (self.pods, self.reports) if one.trouble]
 
-    def _put_pod(self, uid: str, content: Raw) -> None:
-        try:
-            pod = replace(decode_pod(content, f"pod {uid}"), uid=uid)
-        except InputError as error:
-            log.warning("Not counting %s", error, extra={"topic": "pods"})
-        else:
-            self._fleet.put_pod(binding.node_of(content), pod, time.monotonic())
+    def _put_pod(self, key: str, content: Raw) -> None:
+        """Even one that cannot be read, or what it holds would be taken for a deleted pod's."""
+        one = bound_pods.read_bound_pod(content)
+        if one.problem:
+            log.warning("Going by its node's report for %s", one.problem, extra={"topic": "pods"})
+        self._fleet.put_pod(one.node, one.pod, time.monotonic(), key=key, bound_at=one.bound_at)
 
     def _put_report(self, node: str, content: Raw) -> None:
-        texts = _metadata(content).annotations or {}
+        texts = topology_reader.annotations_in(content)
         if SETUP not in texts or USAGE not in texts:  # another tool's object
-            self._fleet.drop_report(node)
+            self._drop_report(node)
             return
         try:
-            self._fleet.set_report(node, texts[SETUP], texts[USAGE], time.monotonic())
+            self._fleet.set_report(node, texts[SETUP], texts[USAGE])
         except InputError as error:
-            log.warning("%s Pods go to %s unchecked.", error, node, extra={"topic": node})
+            if self._complaints.get(node) != (complaint := hash(str(error))):
+                log.warning("%.500s Pods go to %s unchecked.", error, node)
+            self._complaints[node] = complaint
+        else:
+            self._complaints.pop(node, None)
 
-
-def _metadata(content: Raw) -> _Metadata:
-    return msgspec.json.decode(content, type=_Report).metadata
+    def _drop_report(self, node: str) -> None:
+        self._complaints.pop(node, None)
+        self._fleet.drop_report(node)

@@ -3,19 +3,23 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from http import HTTPStatus
-from typing import TypeVar
+from typing import Annotated, TypeVar
 from weakref import WeakValueDictionary
 
 import msgspec
-from msgspec import Raw, Struct, field
+from msgspec import Meta, Raw, Struct, field
+from msgspec.structs import replace
 
 from closeknit.cluster import binding
+from closeknit.cluster.bound_pods import BoundPod, read_bound_pod
 from closeknit.cluster.client import Cluster
 from closeknit.cluster.errors import ClusterError
-from closeknit.cluster.pod_objects import Identity, decode_pod
+from closeknit.cluster.json_text import decode_json
+from closeknit.cluster.pod_objects import Identity
 from closeknit.model.errors import CloseknitError, InputError
 from closeknit.model.pod import Pod
 from closeknit.model.traffic import Traffic
@@ -28,19 +32,24 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _WATCH_LAG_SECONDS = 0.02
-_UNSEEN_SECONDS = 60.0  # after which a bind that the watch has not shown did not happen
+_CHECK_SECONDS = 2.0  # for all of a call's nodes; kube-scheduler waits 5 by default
+_TURN_SECONDS = 10.0  # for the binds to the same node that came earlier
+# A bind that an unbroken watch has not shown by then did not happen. A dead one is noticed sooner.
+_UNSEEN_SECONDS = 90.0
+
+_Name = Annotated[str, Meta(min_length=1, max_length=253)]
 
 
 class _Candidates(Struct, rename="pascal"):
     pod: Raw
-    node_names: list[str] | None = None
+    node_names: Annotated[list[str], Meta(max_length=50_000)] | None = None
 
 
 class _Choice(Struct, rename="pascal"):
-    pod_name: str
-    pod_namespace: str
-    node: str
-    pod_uid: str = field(name="PodUID")
+    pod_name: _Name
+    pod_namespace: _Name
+    node: _Name
+    pod_uid: _Name = field(name="PodUID")
 
 
 class Extender:
@@ -68,27 +77,27 @@ class Extender:
         pod, nodes = _candidates(body)
         if pod is None:
             return {"NodeNames": nodes}
-        passing, refused = self._fleet.filter(pod, nodes, time.monotonic())
+        passing, refused = self._fleet.filter(pod, nodes, time.monotonic(), _deadline())
         if not passing:
             # A deletion is what makes kube-scheduler try again, and it may hear of it first.
             # If we refused the pod now, its next turn would come minutes later.
             seen = self._view.changes
             await asyncio.sleep(_WATCH_LAG_SECONDS)
             if self._view.changes != seen:
-                passing, refused = self._fleet.filter(pod, nodes, time.monotonic())
+                passing, refused = self._fleet.filter(pod, nodes, time.monotonic(), _deadline())
         # Preemption goes by node totals, so it would evict pods to no purpose.
         return {"NodeNames": passing, "FailedAndUnresolvableNodes": refused}
 
     async def _prioritize(self, body: bytes) -> object:
         pod, nodes = _candidates(body)
-        scores = self._fleet.scores(pod, nodes, time.monotonic()) if pod else {}
+        scores = self._fleet.scores(pod, nodes, time.monotonic(), _deadline()) if pod else {}
         return [{"Host": node, "Score": scores.get(node, 0)} for node in nodes]
 
     async def _bind(self, body: bytes) -> object:
         choice = _decode(body, _Choice)
         try:
             # Held over the write, so that the kubelet gets pods in the order that was checked.
-            async with self._locks.setdefault(choice.node, asyncio.Lock()):
+            async with self._turn_at(choice.node):
                 await self._reserve_and_bind(choice)
         except CloseknitError as error:
             self.traffic.refusals += 1
@@ -97,20 +106,35 @@ class Extender:
         log.info("%s/%s is bound to %s", choice.pod_namespace, choice.pod_name, choice.node)
         return {}
 
+    @asynccontextmanager
+    async def _turn_at(self, node: str) -> AsyncIterator[None]:
+        """While the API server is slow, binds must not pile up behind each other."""
+        lock = self._locks.setdefault(node, asyncio.Lock())
+        try:
+            async with asyncio.timeout(_TURN_SECONDS):
+                await lock.acquire()
+        except TimeoutError:
+            raise CloseknitError(
+                "earlier binds to its node still wait for the API server"
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
     async def _reserve_and_bind(self, choice: _Choice) -> None:
         if obstacles := self._view.obstacles():
             raise CloseknitError(" ".join(obstacles))
         name, namespace, uid = choice.pod_name, choice.pod_namespace, choice.pod_uid
-        content = await binding.get_pod(self._cluster, namespace, name)
-        if binding.kubelet_uid(content) != uid:
+        found = read_bound_pod(await binding.get_pod(self._cluster, namespace, name))
+        if found.key != uid:
             raise CloseknitError("another pod has taken its name")
-        if binding.node_of(content) or uid in self._view.pods.keys:
+        if found.node or uid in self._view.pods.keys:
             raise CloseknitError("it has a node already")
         self._release(uid)  # from an earlier try that got no answer
-        pod = _readable(content)
+        pod = _readable(found)
         annotations = self._fleet.reserve(pod, choice.node, time.monotonic()) if pod else {}
-        later = asyncio.get_running_loop().call_later
-        self._unconfirmed[uid] = later(_UNSEEN_SECONDS, self._release, uid)
+        self._await_watch(uid)
         try:
             await binding.bind(
                 self._cluster, Identity(uid, namespace, name), choice.node, annotations
@@ -120,6 +144,19 @@ class Extender:
                 self._release(uid)  # otherwise the write may yet have been made
             raise
 
+    def _await_watch(self, uid: str) -> None:
+        loop = asyncio.get_running_loop()
+        started = loop.time()
+
+        def look() -> None:
+            pods = self._view.pods
+            if uid in pods.keys or pods.unbroken_since <= started:
+                self._release(uid)
+            else:
+                self._await_watch(uid)
+
+        self._unconfirmed[uid] = loop.call_later(_UNSEEN_SECONDS, look)
+
     def _release(self, uid: str) -> None:
         """Unless the watch has shown the pod, and so has taken it over."""
         if timer := self._unconfirmed.pop(uid, None):
@@ -128,10 +165,15 @@ class Extender:
                 self._fleet.drop_pod(uid)
 
 
+def _deadline() -> Callable[[], bool]:
+    end = time.monotonic() + _CHECK_SECONDS
+    return lambda: time.monotonic() >= end
+
+
 def _decode(body: bytes, into: type[T]) -> T:
     try:
-        return msgspec.json.decode(body, type=into)
-    except (ValueError, RecursionError) as error:
+        return decode_json(body, into)
+    except ValueError as error:
         cure = "Send what kube-scheduler sends to an extender"
         raise InputError("the request", f"makes no sense ({error})", cure) from error
 
@@ -141,13 +183,12 @@ def _candidates(body: bytes) -> tuple[Pod | None, list[str]]:
     if asked.node_names is None:
         cure = "Set nodeCacheCapable: true for this extender"
         raise InputError("the request", "has no NodeNames", cure)
-    return _readable(asked.pod), asked.node_names
+    return _readable(read_bound_pod(asked.pod)), asked.node_names
 
 
-def _readable(content: Raw) -> Pod | None:
+def _readable(found: BoundPod) -> Pod | None:
     """A pod that the API server took and we cannot read goes where kube-scheduler would put it."""
-    try:
-        return decode_pod(content, "a pod")
-    except InputError as error:
-        log.warning("Not checking %s", error, extra={"topic": "unreadable"})
+    if found.problem:
+        log.warning("Not checking %s", found.problem, extra={"topic": "unreadable"})
         return None
+    return replace(found.pod, uid=found.key)  # whatever it claims, no static pod is scheduled
