@@ -10,7 +10,7 @@ from closeknit.gpu.locality import closest
 from closeknit.gpu.settings import Policy
 from closeknit.kubelet.device_plugin.messages import take_choice
 from closeknit.kubelet.proto import device_plugin_pb2 as pb
-from closeknit.model.devices import Choice, Device, Resource
+from closeknit.model.devices import Choice, Device, PackedIds, Resource
 from closeknit.model.idset import NodeSet
 
 
@@ -90,7 +90,9 @@ def test_every_answer_is_whole_and_as_distinct_as_can_be(policy, data):
 
 
 SHARES = st.builds("card{}-{}".format, st.sampled_from([0, 1, 10, 11, 111]), st.integers(0, 100))
-STRANGERS = st.sampled_from(["all", "card1-07", "card1", "card1-2-3", "", "x" * 200, "kört1-2"])
+STRANGERS = st.sampled_from(
+    ["all", "card256-0", "card1.5-0", "card1-07", "card1", "card1-2-3", "", "x" * 200, "kört1-2"]
+)
 
 
 @given(
@@ -101,7 +103,7 @@ STRANGERS = st.sampled_from(["all", "card1-07", "card1", "card1-2-3", "", "x" * 
     st.sampled_from([1, 2, 5, 48]),
 )
 def test_ids_as_they_arrive_get_the_answer_of_a_plain_list(policy, ours, odd, held, size):
-    resource = Resource("i915", tuple(device(card, 101, card % 2) for card in (0, 1, 10, 111)))
+    resource = Resource("i915", tuple(device(card, 101, card % 2) for card in (0, 1, 10, 111, 256)))
     asked = pb.ContainerPreferredAllocationRequest(
         available_ids=odd + ours, must_include_ids=ours[:held], allocation_size=size
     )
@@ -109,6 +111,12 @@ def test_ids_as_they_arrive_get_the_answer_of_a_plain_list(policy, ours, odd, he
     arrived, plain = take_choice(asked), Choice(odd + ours, ours[:held], size)
     assert prefer(policy, resource, arrived) == prefer(policy, resource, plain)
     assert (list(arrived.available), arrived.must_include) == (odd + ours, ours[:held])
+
+
+def test_ids_of_the_usual_form_are_counted_without_being_unpacked():
+    resource = Resource("i915", (device(1), device(12)))
+    available = PackedIds(b"\n\x08card12-7\n\x07card1-0\n\x09card12-10", ["unread"] * 3)
+    assert prefer(Policy.BALANCED, resource, Choice(available, [], 1)) == ["card12-7"]
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 2)] * 3), min_size=2, max_size=7), st.data())

@@ -1,8 +1,8 @@
 """The allocation policies: which of the free IDs a container should get."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from itertools import groupby, islice
+from itertools import islice
 
 from closeknit.gpu.locality import closest
 from closeknit.gpu.settings import Policy
@@ -15,10 +15,9 @@ def prefer(policy: Policy, resource: Resource, choice: Choice, distinct: bool = 
     must = dict.fromkeys(choice.must_include)
     shares = free_shares(resource, choice)
     # `none` follows the kubelet's own order, which is random, and so spreads pods for free.
-    order = shares.counts if policy is Policy.NONE else sorted(shares.counts)
-    free = Counter({gpu: shares.counts[gpu] for gpu in order})
+    free = shares.counts if policy is Policy.NONE else dict(sorted(shares.counts.items()))
     picker = _Picker(policy, resource, free, held=count_by_gpu(resource, must))
-    wanted = min(choice.size - len(must), free.total())
+    wanted = min(choice.size - len(must), sum(free.values()))
     taken = (
         picker.pack(wanted) if policy is Policy.PACKED and not distinct else picker.spread(wanted)
     )
@@ -31,7 +30,7 @@ def prefer(policy: Policy, resource: Resource, choice: Choice, distinct: bool = 
 
 class _Picker:
     def __init__(
-        self, policy: Policy, resource: Resource, free: Counter[int], held: Counter[int]
+        self, policy: Policy, resource: Resource, free: dict[int, int], held: Counter[int]
     ) -> None:
         self._policy = policy
         self._devices = resource.devices
@@ -43,14 +42,14 @@ class _Picker:
         """Deal one share at a time, so that no GPU comes twice while another has not come once."""
         sign = {Policy.BALANCED: -1, Policy.NONE: 0, Policy.PACKED: 1}[self._policy]
         while wanted > 0:
-            ranks = self._ranks(lambda gpu: (self._held[gpu], sign * self._free[gpu]))
+            ranks = self._ranks(lambda gpu: (self._held.get(gpu, 0), sign * self._free[gpu]))
             for gpu in self._closest(ranks[0], wanted):
                 wanted -= self._take(gpu, 1)
         return self._taken
 
     def pack(self, wanted: int) -> Counter[int]:
         """Fill the fullest GPU, then the next; among equals, one that the container has already."""
-        for equals in self._ranks(lambda gpu: (self._free[gpu], not self._held[gpu])):
+        for equals in self._ranks(lambda gpu: (self._free[gpu], gpu not in self._held)):
             if wanted <= 0:
                 break
             room = self._free[equals[0]]
@@ -59,8 +58,10 @@ class _Picker:
         return self._taken
 
     def _ranks(self, key: Callable[[int], tuple[int, int]]) -> list[list[int]]:
-        gpus = sorted((gpu for gpu in self._free if self._free[gpu]), key=key)
-        return [list(equals) for _, equals in groupby(gpus, key)]
+        equals = defaultdict(list)
+        for gpu in filter(self._free.get, self._free):
+            equals[key(gpu)].append(gpu)
+        return [equals[rank] for rank in sorted(equals)]
 
     def _closest(self, equals: list[int], count: int) -> list[int]:
         candidates = [self._devices[gpu] for gpu in equals]

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
-from functools import lru_cache, partial
+from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
 from msgspec import Struct
@@ -32,9 +33,8 @@ class FreeShares(Struct, frozen=True):
 def free_shares(resource: Resource, choice: Choice) -> FreeShares:
     available = choice.available
     if isinstance(available, PackedIds) and not choice.must_include:
-        counts = _count_packed(resource, available)
-        if counts is not None:
-            return FreeShares(counts, partial(_find_packed, available))
+        with suppress(msgspec.DecodeError, ValueError, TypeError):  # not cardN-M, or N > 255
+            return _read_packed(resource, available)
     free = dict.fromkeys(available)
     for taken in choice.must_include:
         free.pop(taken, None)
@@ -46,23 +46,27 @@ def count_by_gpu(resource: Resource, ids: Iterable[str]) -> Counter[int]:
     return Counter({gpu: shares for gpu, shares in counts.items() if gpu is not None})
 
 
-def _count_packed(resource: Resource, ids: PackedIds) -> Counter[int] | None:
-    """Read `card3-17 card0-2` as the JSON `[0,3,17,0,2]`; None if an ID has another form.
+def _read_packed(resource: Resource, ids: PackedIds) -> FreeShares:
+    """Read `card3-17 card0-2` as the JSON `[0,3,17,0,2]`, and keep the cards as one byte each.
 
-    Making a string of each ID, and hashing it, would take three times as long.
+    To make and hash a string for each ID takes longer than all the rest of a call.
     """
-    try:
-        numbers = msgspec.json.decode(b"[0%b]" % ids.packed.translate(_TO_COMMAS, _FILLER))
-    except msgspec.DecodeError:
-        return None
+    numbers = msgspec.json.decode(b"[0%b]" % ids.packed.translate(_TO_COMMAS, _FILLER))
     if len(numbers) != 1 + 2 * len(ids):
-        return None
+        raise ValueError
+    cards = uncounted = bytes(bytearray(numbers[1::2]))
     positions = {device.name: at for at, device in enumerate(resource.devices)}
-    by_card = ((f"card{number}", count) for number, count in Counter(numbers[1::2]).items())
-    return Counter({positions[card]: count for card, count in by_card if card in positions})
+    counts: Counter[int] = Counter()
+    while uncounted:
+        others = uncounted.replace(uncounted[:1], b"")  # quicker than count()
+        if (position := positions.get(f"card{uncounted[0]}")) is not None:
+            counts[position] = len(uncounted) - len(others)
+        uncounted = others
 
+    def free_ids(device: Device) -> set[str]:
+        card, at, found = int(device.name.removeprefix("card")), -1, set()
+        while (at := cards.find(card, at + 1)) >= 0:
+            found.add(f"{device.name}-{numbers[2 + 2 * at]}")
+        return found
 
-def _find_packed(ids: PackedIds, device: Device) -> set[str]:
-    start = f"{device.name}-"
-    after = ids.packed.split(start.encode())[1:]
-    return {start + rest.partition(PackedIds.SEPARATOR)[0].decode() for rest in after}
+    return FreeShares(counts, free_ids)

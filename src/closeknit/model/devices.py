@@ -64,10 +64,8 @@ class Grant(Struct, frozen=True):
 class PackedIds(Sequence[str]):
     """IDs in the form in which they arrive. Thousands can be counted so without a string for each.
 
-    In `packed`, each ID follows the separator and its length, as a varint.
+    In `packed`, each ID follows a line feed and its length, as a varint.
     """
-
-    SEPARATOR = b"\n"
 
     def __init__(self, packed: bytes, ids: Sequence[str]) -> None:
         """`ids` are the same ones, and are not read until someone asks for them."""
