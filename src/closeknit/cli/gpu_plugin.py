@@ -1,38 +1,44 @@
 """`closeknit gpu-plugin`, also installed as `intel_gpu_device_plugin`."""
 
+import gc
 import logging
 import os
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from msgspec.structs import replace
 
 from closeknit import __version__
+from closeknit.cli.options.daemon import DAEMON_STATUSES
 from closeknit.cli.options.go_flags import KLOG_FLAGS, Flag, GoCommand, start_klog
 from closeknit.cli.options.gpu_flags import SETTING_FLAGS, Flags, given, settings_from
+from closeknit.cli.options.label_variables import LABEL_VARIABLES, label_settings
 from closeknit.gpu.settings import GpuSettings
 from closeknit.host.root import Root, open_root
 from closeknit.model import node_paths
 from closeknit.model.errors import InputError
-from closeknit.services.daemon import Service, run_daemon
 from closeknit.services.gpu.paths import PluginPaths, plugin_paths
-from closeknit.services.gpu.plugin import GpuPlugin
+
+if TYPE_CHECKING:
+    from closeknit.services.daemon import Service
 
 log = logging.getLogger(__name__)
 
+_POD_RESOURCES = f"{node_paths.KUBELET_DIR}/{node_paths.POD_RESOURCES_SOCKET}"
 FLAGS = (
     *SETTING_FLAGS,
-    Flag("config", "", "A file whose gpu section takes the place of the flags above."),
+    Flag("config", "", "A file whose gpu section replaces the flags above. It is read once."),
     Flag("prefix", "", "Put in front of /sys and /dev, in the paths handed out too."),
-    Flag("root", "", "The node: a folder, a snapshot or sample:NAME. Paths handed out stay."),
+    Flag("root", "", "The node: a folder, a snapshot or sample:NAME. Default paths lie in it."),
     Flag(
         "device-plugin-dir", "", f"The kubelet's sockets. [default: {node_paths.DEVICE_PLUGIN_DIR}]"
     ),
     Flag("cdi-dir", None, f"CDI specs; empty for none. [default: {node_paths.CDI_DIR}, if there]"),
     Flag("state-dir", "", "The plugin's records. [default: closeknit in -device-plugin-dir]"),
-    Flag("pod-resources-socket", "", "The kubelet's PodResources API, for fractions."),
-    Flag("feature-file", "", "NFD's feature file, for fractions."),
+    Flag("pod-resources-socket", "", f"For fractions. [default: {_POD_RESOURCES}]"),
+    Flag("feature-file", "", f"NFD's, for fractions. [default: {node_paths.FEATURE_FILE}]"),
     Flag("node-name", "", "This node, for fractions. [default: $NODE_NAME]"),
     Flag("kubeconfig", "", "For fractions. [default: $KUBECONFIG, or the pod's service account]"),
     Flag("debug", False, "The same as -v=4."),
@@ -40,9 +46,28 @@ FLAGS = (
 )
 
 
-@click.command("gpu-plugin", cls=GoCommand, flags=FLAGS)
+@click.command(
+    "gpu-plugin",
+    cls=GoCommand,
+    flags=FLAGS,
+    variables={
+        "NODE_NAME": "Stands for -node-name.",
+        "KUBECONFIG": "Stands for -kubeconfig.",
+        **LABEL_VARIABLES,
+    },
+    statuses=DAEMON_STATUSES,
+    examples=[
+        "closeknit gpu-plugin -shared-dev-num=4 -allocation-policy=balanced",
+        "closeknit gpu-plugin -shared-dev-num=8 -resource-manager -node-name=node-1",
+        "closeknit gpu-plugin -config examples/gpu-pools.yaml",
+    ],
+)
 def command(flags: Flags, rest: list[str]) -> None:
-    """Offer the node's Intel GPUs to the kubelet, with the flags of Intel's plugin."""
+    """Offer the node's Intel GPUs to the kubelet, with the flags of Intel's plugin.
+
+    A flag takes one dash or two. Fractions are what -resource-manager books; only they read the
+    environment. SIGUSR1 switches debug logging.
+    """
     start_klog(flags, rest)
     settings = _configured(flags) if flags["config"] else settings_from(flags)
     settings, root = replace(settings, path_prefix=flags["prefix"].rstrip("/")), _root(flags)
@@ -55,21 +80,31 @@ def command(flags: Flags, rest: list[str]) -> None:
         cdi=flags["cdi-dir"],
     )
     log.info("closeknit %s GPU plugin, allocation policy %s", __version__, settings.policy)
+    gc.disable()  # imports make much that stays: looking for garbage in it only delays the start
+    try:
+        from closeknit.services.daemon import run_daemon
+
+        services = _services(flags, root, settings, paths)
+    finally:
+        gc.freeze()
+        gc.enable()
+    run_daemon(services)
+
+
+def _services(
+    flags: Flags, root: Root, settings: GpuSettings, paths: PluginPaths
+) -> "dict[str, Service]":
     if flags["wsl"]:
         from closeknit.services.gpu.wsl import serve_wsl
 
         socket = Path(flags["levelzero-socket"])
-        run_daemon({"The WSL plugin": partial(serve_wsl, settings, socket, paths.kubelet)})
-    elif settings.fractions:
-        run_daemon(_with_fractions(flags, root, settings, paths))
-    else:
-        run_daemon(GpuPlugin(root, settings, paths).services())
+        return {"The WSL plugin": partial(serve_wsl, settings, socket, paths.kubelet)}
 
+    from closeknit.services.gpu.plugin import GpuPlugin
 
-def _with_fractions(
-    flags: Flags, root: Root, settings: GpuSettings, paths: PluginPaths
-) -> dict[str, Service]:
-    from closeknit.cli.options.label_variables import label_settings
+    if not settings.fractions:
+        return GpuPlugin(root, settings, paths).services()
+
     from closeknit.services.cluster_link import ClusterLink
     from closeknit.services.gpu.labeler import publish_labels
 

@@ -29,16 +29,16 @@ _LIMITS = (
     Flag("memory-temp-limit", 100, "The same for its memory."),
 )
 SETTING_FLAGS = (
-    Flag("shared-dev-num", 1, "How many containers may share one GPU."),
+    Flag("shared-dev-num", 1, f"How many containers may share one GPU, up to {MAX_SHARES}."),
     Flag("allocation-policy", "none", "Which GPU a container gets: none, balanced or packed."),
     Flag("enable-monitoring", False, "Also offer a resource that gives one pod every GPU."),
     Flag("monitoring-mode", "single", "One such resource (single), or one a driver (split)."),
     Flag("allow-ids", "", "Offer only these PCI device IDs, such as 0x56a0,0xe20b."),
     Flag("deny-ids", "", "Offer all but these PCI device IDs."),
     Flag("bypath", "single", "What of /dev/dri/by-path to mount: single, all, links or none."),
-    Flag("resource-manager", False, "Book millicores, memory and tiles card by card."),
-    Flag("health-management", False, "Withdraw GPUs that are too hot or have failed."),
-    Flag("levelzero-socket", node_paths.LEVEL_ZERO_SOCKET, "The Level Zero sidecar, if any."),
+    Flag("resource-manager", False, "Book millicores, memory and tiles. Needs GPUs to be shared."),
+    Flag("health-management", False, "Report GPUs that are too hot or have failed as unhealthy."),
+    Flag("levelzero-socket", node_paths.LEVEL_ZERO_SOCKET, "For health, and for -wsl."),
     Flag("xpumd-endpoint", "", "The socket of xpumd, as a source of health."),
     *_LIMITS,
     Flag("wsl", False, "Offer /dev/dxg, as under WSL. Needs the Level Zero sidecar."),
@@ -46,15 +46,10 @@ SETTING_FLAGS = (
 _RIVALS = (
     ("allow-ids", "deny-ids"),
     ("health-management", "xpumd-endpoint"),
-    *(
-        ("wsl", other)
-        for other in (
-            "enable-monitoring",
-            "resource-manager",
-            "health-management",
-            "xpumd-endpoint",
-        )
-    ),
+    ("wsl", "enable-monitoring"),
+    ("wsl", "resource-manager"),
+    ("wsl", "health-management"),
+    ("wsl", "xpumd-endpoint"),
     *(("xpumd-endpoint", limit.name) for limit in _LIMITS),
 )
 
