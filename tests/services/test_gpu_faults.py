@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from closeknit import rpc
 from closeknit.gpu.labels import LabelSettings
 from closeknit.gpu.settings import GpuSettings
 from closeknit.host.discovery import gpu_memory
@@ -170,6 +171,37 @@ async def test_the_old_connection_serves_while_no_socket_can_be_made(node, quick
         await node.kubelet.until(lambda: node.kubelet.plugins[I915] is not old)
         await node.has(1)
     assert node.said("cannot serve") == 1
+
+
+async def test_a_kubelet_that_starts_in_mid_look_is_not_sent_to_a_socket_it_removed(
+    node, quick, monkeypatch
+):
+    identity, hidden, starting = rpc.identity, node.root / "kubelet.sock", []
+
+    def look(path):
+        found = identity(path)
+        if starting and path.name == SOCKET and found:
+            starting.clear()
+            path.unlink()
+            hidden.rename(node.sockets / hidden.name)
+        return found
+
+    monkeypatch.setattr(rpc, "identity", look)
+    register = endpoint.Endpoint._register
+    served = []
+
+    async def noting(self):
+        served.append((node.sockets / SOCKET).exists())
+        await register(self)
+
+    monkeypatch.setattr(endpoint.Endpoint, "_register", noting)
+    async with node.kubelet:
+        (node.sockets / hidden.name).rename(hidden)
+        async with node.plugin():
+            await eventually(lambda: node.said("Waiting for the kubelet"))
+            starting.append(True)
+            await node.has(1)
+    assert served == [True]
 
 
 async def test_a_running_kubelet_keeps_its_gpus_when_its_folder_is_removed(node, quick):

@@ -84,14 +84,17 @@ class Endpoint:
             self._wake.clear()
         if not self.handlers.resource.devices:
             return
-        if self._registered_with and rpc.identity(self._kubelet_socket) is None:
+        # In this order: a kubelet that is seen has already cleared the folder of sockets.
+        kubelet = rpc.identity(self._kubelet_socket)
+        if kubelet is None and self._registered_with:
             return  # its connection still stands, and could not be made again
         if not (self._listener and self._listener.reachable):
             await self._listen()
-        kubelet = rpc.identity(self._kubelet_socket)
-        if kubelet is None or kubelet != self._registered_with:
+        if kubelet is None:
+            raise self._cannot_register(OSError(errno.ENOENT, ""))
+        if kubelet != self._registered_with:
             await self._register()
-            self._registered_with = kubelet or rpc.identity(self._kubelet_socket)
+            self._registered_with = kubelet
 
     async def _listen(self) -> None:
         def on_abandoned() -> None:
@@ -109,6 +112,7 @@ class Endpoint:
 
     def _stop_listening(self) -> None:
         listener, self._listener, self._registered_with = self._listener, None, None
+        self._abandoned = False
         if listener:
             listener.stop()
 
@@ -123,10 +127,12 @@ class Endpoint:
             with rpc.dial(self._kubelet_socket) as channel:
                 await api.REGISTER.unary(channel)(request, timeout=_REGISTER_SECONDS)
         except rpc.CALL_ERRORS as error:
-            what = f"cannot register at {self._kubelet_socket}"
-            raise _NotYetError(_obstacle(what, error)) from error
+            raise self._cannot_register(error) from error
         news = {"topic": self._name, "repeat": True}
         log.info("%s: registered with the kubelet", self._name, extra=news)
+
+    def _cannot_register(self, error: BaseException) -> _NotYetError:
+        return _NotYetError(_obstacle(f"cannot register at {self._kubelet_socket}", error))
 
 
 def _obstacle(what: str, error: BaseException) -> str:
