@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
-from grpclib.exceptions import GRPCError
 
 from closeknit.gpu.settings import GpuSettings, Policy
 from closeknit.model.devices import Grant
@@ -64,11 +63,3 @@ async def test_the_list_stands_while_queries_fail(sidecar, caplog):
         with sidecar:
             await kubelet.until(lambda: kubelet.capacity() == {DXG: 1})
         assert [len(listing) for listing in kubelet.plugins[DXG].lists] == [3, 1]
-
-
-async def test_one_gpu_twice_can_be_refused(sidecar):
-    async with serving(shares=2, distinct=True) as kubelet:
-        with sidecar:
-            await kubelet.until(lambda: kubelet.capacity())
-        with pytest.raises(GRPCError, match="2 distinct GPUs"):
-            await kubelet.plugins[DXG].allocate(["card0-0", "card0-1"])

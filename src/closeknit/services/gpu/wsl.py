@@ -30,7 +30,7 @@ async def serve_wsl(settings: GpuSettings, level_zero_socket: Path, kubelet_fold
         return allocation.prefer(settings.policy, resource, choice)
 
     async def after_allocate(_: Resource, ids: Sequence[str], grant: Grant) -> Grant:
-        return wsl.with_mask(ids, grant, settings)
+        return wsl.with_mask(ids, grant)
 
     kind = DeviceKind(
         namespace=NAMESPACE,
