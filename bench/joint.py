@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 
 from bench.joint_churn import RESERVED, SHAPES, Arrival, Shape, arrivals
-from bench.joint_oracle import Oracle
+from bench.joint_oracle import Oracle, scattered_by_best_fit
 from bench.report import Figure, Table, Target
 from closeknit.gpu import allocation
 from closeknit.gpu.labels import LabelSettings
@@ -97,13 +97,18 @@ def run(quick: bool) -> Iterator[Table]:
     for shape in SHAPES:
         node, figures = Node(shape), []
         for load in LOADS:
-            together, apart, loads = Tally(), Tally(), []
+            together, apart, loads, floor = Tally(), Tally(), [], 0
             for seed in seeds:
                 trace = list(islice(arrivals(shape, load, seed), count))
                 node.play(trace, together, together=True)
                 node.play(trace, apart, together=False)
                 loads += [arrival.load for arrival in trace]
+                if shape.shares == 1:
+                    floor += scattered_by_best_fit(shape.gpu_nodes, trace)
             figures += _figures(f"{load:.0%} load", together, apart, sum(loads) / len(loads))
+            if shape.shares == 1:
+                name = f"{load:.0%} load: not local even with endless CPUs"
+                figures.append(Figure(name, 100 * floor / together.with_gpus, "%"))
         title = f"joint placement, {shape.name} ({len(seeds)} x {count:,} arrivals at each load)"
         yield Table(title, "chosen apart", figures)
 

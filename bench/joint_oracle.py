@@ -3,9 +3,11 @@
 A container is local when its GPUs, all of its CPUs and all of its memory are on one NUMA node.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from itertools import combinations
 
+from bench.joint_churn import Arrival
 from closeknit.model.machine import Machine
 from closeknit.model.pod import MILLI
 from closeknit.model.workload import Placed, Sharing, Workload
@@ -57,6 +59,23 @@ class Oracle:
             and _has_room(self._cpus[node] - taken, staying, workload)
             and _has_room(set().union(*self._cpus.values()) - taken, others, workload)
         )
+
+
+def scattered_by_best_fit(gpu_nodes: Iterable[int], trace: Iterable[Arrival]) -> int:
+    """How many would get unshared cards of several NUMA nodes, if CPUs and memory had no end.
+
+    Containers end at random, so no choice that is made on arrival can expect to do much better.
+    """
+    free, held, scattered = Counter(gpu_nodes), dict[str, list[int]](), 0
+    for arrival in trace:
+        for name in arrival.after:
+            free.update(held.pop(name, ()))
+        tightest = sorted(free.elements(), key=lambda node: (free[node], node))
+        nodes = [node for node in tightest if free[node] >= arrival.gpus] or tightest
+        held[arrival.workload.id] = taken = nodes[: arrival.gpus]
+        free.subtract(taken)
+        scattered += len(set(taken)) > 1
+    return scattered
 
 
 def _has_room(free: set[int], residents: Iterable[Placed], workload: Workload) -> bool:

@@ -4,7 +4,8 @@ from itertools import islice
 import pytest
 
 from bench.joint import Node, Tally
-from bench.joint_churn import SHAPES, Shape, arrivals
+from bench.joint_churn import SHAPES, Arrival, Shape, arrivals
+from bench.joint_oracle import scattered_by_best_fit
 from closeknit.formats.config.agent_config import decode_agent_config
 from closeknit.gpu import allocation
 from closeknit.gpu.labels import LabelSettings
@@ -142,6 +143,15 @@ def test_the_cpus_beside_a_busy_gpu_are_for_anyone():
     assert list(placement_of(ledger, "a").mems) == [2]
 
 
+def test_exclusive_cpus_keep_off_busy_gpus_where_some_cpus_are_near_none():
+    ledger = empty_ledger(machine(1, 2, 3))
+    sites = joint.sites_of(ledger.policy, stock(ledger))
+    ledger = admitted(ledger, with_card(ledger, workload("user", "G", 1), 0))
+    placement = placement_of(decide.admit(on_node(ledger, 0, 2), workload("a", "G", 2), sites), "a")
+    assert list(placement.mems) == [0]
+    assert "Not NUMA node #1 and socket #0: beside a GPU." in placement.why
+
+
 @pytest.mark.parametrize(
     ("policy", "anywhere", "local"), [(Policy.BALANCED, 0, 2), (Policy.PACKED, 1, 3)]
 )
@@ -171,3 +181,12 @@ def test_under_churn_it_is_local_whenever_brute_force_finds_a_way():
     node.play(trace, apart, together=False)
     assert together.did == together.could > 0
     assert apart.did < apart.could
+
+
+def test_best_fit_scatters_only_what_departures_have_split():
+    def trace(*ended):
+        singles = [Arrival(workload(name), 1, (), 0) for name in "abcd"]
+        return [*singles, Arrival(workload("pair"), 2, ended, 0)]
+
+    assert scattered_by_best_fit((0, 0, 1, 1), trace("a", "b")) == 0
+    assert scattered_by_best_fit((0, 0, 1, 1), trace("a", "c")) == 1

@@ -45,16 +45,22 @@ def resize(ledger: Ledger, workload: Workload, sites: Sequence[GpuSite] = ()) ->
 
 
 def _demand_among(ledger: Ledger, workload: Workload, sites: Sequence[GpuSite]) -> Demand:
-    """One with no GPU keeps off the CPUs beside idle GPUs, then beside those with a share free."""
+    """One with no GPU keeps off the CPUs beside idle GPUs, then beside those with a share free.
+
+    Exclusive CPUs are not given back when a GPU comes free, so they keep off busy ones too.
+    """
     demand = demand_of(ledger.policy, workload)
     if workload.gpus or not sites:
         return demand
     users = card_users(ledger.placed.values(), {site.card for site in sites})
-    idle = open_ = 0
+    idle = open_ = every = 0
     for site in sites:
         idle |= site.cpus if not users[site.card] else 0
         open_ |= site.cpus if users[site.card] < site.shares else 0
-    return replace(demand, keep_off=(idle, open_)) if open_ else demand
+        every |= site.cpus
+    if not (demand.exclusive and ledger.policy.sharable.bits & ~every):
+        every = open_
+    return replace(demand, keep_off=(idle, open_, every)) if every else demand
 
 
 def card_users(among: Iterable[Placed], cards: set[str]) -> Counter[str]:

@@ -29,7 +29,8 @@ class Rank(NamedTuple):
     stays: int
     class_room: bool
     memory_spills: bool
-    beside_gpus: int
+    beside_free_gpus: int
+    beside_gpus: bool
     moves_sharers: bool
     memory_nodes: int
     memory_kinds: int
@@ -57,7 +58,8 @@ SHORTCOMINGS = {
     "stays": "not where it is now",
     "class_room": "no room for its CPU class",
     "memory_spills": "too little memory free",
-    "beside_gpus": "beside a free GPU",
+    "beside_free_gpus": "beside a free GPU",
+    "beside_gpus": "beside a GPU",
     "moves_sharers": "would move other containers to a wider pool",
     "memory_nodes": "more NUMA nodes",
     "memory_kinds": "lacks a kind of memory that it wants",
@@ -174,6 +176,7 @@ class Ranker:
             room = supply.bit_count() * MILLI
         preferred = self._policy.by_priority.get(demand.priority, [-1])[0]
         suits = [(cpus & supply).bit_count() >= demand.exclusive for cpus in self._for_class]
+        beside = [bool(pool.cpus & cpus) for cpus in demand.keep_off]
         return Rank(
             asked_isolation=no_isolation and bool(wishes.isolated_cpus),
             uproots=anchor is Anchor.FIXED and not by_devices,
@@ -190,7 +193,8 @@ class Ranker:
             stays=self._staying(pool),
             class_room=self._needs_room and not any(suits),
             memory_spills=zone != home,
-            beside_gpus=sum(bool(pool.cpus & cpus) for cpus in demand.keep_off),
+            beside_free_gpus=sum(beside[:-1]),
+            beside_gpus=any(beside),
             moves_sharers=anchor is not Anchor.LOOSE,
             memory_nodes=zone.bit_count(),
             memory_kinds=(home & ~near).bit_count(),
