@@ -111,3 +111,13 @@ def test_without_the_kubelet_the_cpu_policy_tells_who_has_a_card(tmp_path, sampl
     placed = admitted(ledger, workload("user", gpus=gpus)).placed.values()
     node.write(f"{node_paths.POLICY_STATE_DIR}/{journal.NAME}", journal.encode(placed))
     assert node.free_cards() == cards
+
+
+def test_the_state_may_lie_outside_the_root_and_may_be_empty(node, tmp_path):
+    options = "plan", "--config", SHARING, "--root", node.root, "--state-dir"
+    (tmp_path / journal.NAME).write_bytes(b"")
+    assert closeknit(*options, tmp_path).exit_code == 0
+    for wrong in (tmp_path / "missing", tmp_path / journal.NAME):
+        result = closeknit(*options, wrong)
+        assert result.exit_code == 2
+        assert "Give --state-dir the folder of placements.journal." in result.stderr

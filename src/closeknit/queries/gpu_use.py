@@ -17,9 +17,11 @@ from closeknit.model import node_paths, wording
 from closeknit.model.errors import InputError
 from closeknit.model.gpu_claim import Claim, ClaimKey
 from closeknit.model.machine import Machine
+from closeknit.model.node_paths import KubeletPaths
 from closeknit.model.workload import Placed
 from closeknit.placement.decide import card_users
-from closeknit.queries.kubelet_node import KubeletFacts, KubeletPaths, read_kubelet
+from closeknit.queries.kubelet_node import read_kubelet
+from closeknit.services.kubelet_facts import KubeletFacts
 
 
 class GpuUse(Struct, frozen=True):

@@ -11,11 +11,9 @@ from closeknit.formats.annotations.gpu_orders import make_request
 from closeknit.formats.config.agent_config import decode_agent_config
 from closeknit.formats.documents import decode_documents
 from closeknit.formats.pods.manifests import decode_pods
-from closeknit.formats.stored import journal
 from closeknit.gpu.labels import LabelSettings
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.root import Root, open_root
-from closeknit.model import node_paths
 from closeknit.model.pod import Pod
 from closeknit.model.policy import PolicySettings
 from closeknit.model.wishes import Wishes
@@ -26,6 +24,7 @@ from closeknit.placement.planning import NodeState, Planner
 from closeknit.placement.policy import Policy
 from closeknit.placement.report import PodPlan
 from closeknit.queries.gpu_use import read_gpu_use, stock_of
+from closeknit.queries.placements import read_placements
 from closeknit.queries.pod_files import limit_pods, require_pods
 from closeknit.services.cpu_policy.setup import policy_on
 from closeknit.services.cpu_policy.workloads import workloads_of_pod
@@ -65,7 +64,7 @@ def make_plan(
     machine = discover_machine(root)
     policy = policy_on(root, machine, settings.cpu_policy or _HANDS_OFF, where)
     notes += [*warnings, *(policy.classes.warnings if policy.classes else ())]
-    residents = _residents(root, state_folder)
+    residents = read_placements(root, state_folder) or {}
     adoption = adopt(policy, [_as_running(one) for one in residents.values()], residents)
     for container_id in (*adoption.moved, *adoption.homeless):
         title = residents[container_id].workload.title
@@ -96,9 +95,3 @@ def _as_running(resident: Placed) -> Running:
     """The state holds no annotations, so its class stands for the one that it asked for."""
     wishes = Wishes(cpu_class=resident.placement.cpu_class or "")
     return Running(replace(resident.workload, wishes=wishes))
-
-
-def _residents(root: Root, state_folder: str | None) -> dict[str, Placed]:
-    root, folder = (Root(state_folder), "") if state_folder else (root, node_paths.POLICY_STATE_DIR)
-    content = root.look().read(path := f"{folder}/{journal.NAME}")
-    return journal.decode(content, f"{root.name.rstrip('/')}{path}") if content else {}
