@@ -16,7 +16,7 @@ Run = dict[str, Any]  # what the driver prints
 SHARED = Path(os.environ.get("CLOSEKNIT_SHARED", Path(__file__).parents[2] / "shared"))
 DRIVER = SHARED / "checks/nri/nri_driver.py"
 USUAL, HUGE = 250, 2500
-FULL = ("--idle=5",)
+FULL = ("--idle=5", "--restarts=9")  # a ratio of two short times needs steady medians
 QUICK = ("--idle=0.2", "--starts=1", "--restarts=1")
 
 CLASSES = {
