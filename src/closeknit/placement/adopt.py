@@ -66,11 +66,8 @@ def adopt(policy: Policy, running: Sequence[Running], remembered: Mapping[str, P
         except NotPlacedError as error:
             homeless[workload.id] = str(error)
             ledger = _squeeze_in(ledger, workload, demand, error)
-        if (
-            had
-            and had.exclusive
-            and had.exclusive != ledger.placed[workload.id].placement.exclusive
-        ):
+        now = ledger.placed[workload.id].placement
+        if had and had.exclusive and had.exclusive != now.exclusive:
             moved.append(workload.id)
     return Adoption(ledger, moved, homeless)
 

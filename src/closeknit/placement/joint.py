@@ -25,7 +25,7 @@ Chooser = Callable[[Choice], list[str]]
 
 
 def cpus_near(policy: Policy, gpu: Gpu) -> CpuSet:
-    """None where every CPU is as near as any other."""
+    """Empty where every CPU is as near as any other."""
     cpus = CpuSet(policy.memory.cpus_near(gpu.numa_node))
     return cpus if cpus != policy.machine.cpus else CpuSet()
 
@@ -81,9 +81,9 @@ def choose_gpus(
                 for group, ids in picks
             ]
             best = [pick for pick, score in zip(picks, scores, strict=True) if score == min(scores)]
-            first = choose(
-                Choice(_within(choice, set().union(*(g for g, _ in best))).available, (), 1)
-            )
+            # Of equally good groups, the one in which the policy would start.
+            equals = _within(choice, set().union(*(group for group, _ in best)))
+            first = choose(Choice(equals.available, (), 1))
             return next((ids for group, ids in best if group.intersection(first)), best[0][1])
     return anywhere
 

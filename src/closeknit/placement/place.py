@@ -146,7 +146,7 @@ def is_cold(ledger: Ledger, placed: Placed) -> bool:
     return bool(set(memory.kinds_in(warm)) - set(memory.kinds_in(placed.placement.mems.bits)))
 
 
-def _hold(ledger: Ledger, placed: Placed) -> tuple[Anchor, bool]:
+def _attachment(ledger: Ledger, placed: Placed) -> tuple[Anchor, bool]:
     """Those with no ties give way first, then those that are apart from their devices anyway."""
     return anchor_of(placed.workload), is_local(ledger, placed)
 
@@ -161,7 +161,9 @@ def relieve(ledger: Ledger, cause: str) -> Ledger:
             for placed in ledger.placed.values()
             if placed.placement.sharing is Sharing.POOL and pool in ledger.pool_of(placed).lineage
         ]
-        sharers.sort(key=lambda placed: (*_hold(ledger, placed), -placed.placement.millicores))
+        sharers.sort(
+            key=lambda placed: (*_attachment(ledger, placed), -placed.placement.millicores)
+        )
         for placed in sharers:
             if ledger.spare(pool) >= 0:
                 break
