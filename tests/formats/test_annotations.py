@@ -73,6 +73,11 @@ def test_the_narrowest_scope_wins():
     assert wishes(given, "ab") == Wishes(cpu_class="pod")
 
 
+def test_a_misspelt_key_is_reported_only_to_the_container_that_it_names():
+    given = {"cpu-clas/container.a": "x"}
+    assert [len(wishes(given, name).ignored) for name in "ab"] == [1, 0]
+
+
 def test_a_bad_value_still_hides_a_wider_one():
     found = wishes({"prefer-shared-cpus/pod": "yes", "prefer-shared-cpus": "true"})
     assert found.shared_cpus is None
@@ -171,8 +176,7 @@ def test_joint_keys(key, separator):
         (rule(key="pod/nmae"), "Write pod/name"),
         (rule(values=["x"] * 65), "more than 64 values"),
         (rule(operator="Matches", values=["*" * 129]), "longer than 128"),
-        (rule(operator="MatchesAny", values=["?" * 90] * 3), "256 characters of globs"),
-        (rule(key=":name" * 5), "more than 4 keys"),
+        (rule(key=":name" * 9), "more than 8 keys"),
         (
             "a: [&r {scope: &e {key: id, operator: In, values: ["
             + ("x," * 64 + "]}, match: *e}" + ",*r" * 8 + "]"),

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from string import punctuation
 
-from closeknit.formats.annotations.annotation_text import YamlReader, check_globs, few, glob, short
+from closeknit.formats.annotations.annotation_text import YamlReader, few, glob, short
 from closeknit.formats.fields import Field, meant, shown
 from closeknit.model import wording
 from closeknit.model.wishes import AffinityRule, Expression, Operator
@@ -13,10 +13,9 @@ MAX_BYTES = 8 << 10
 MAX_ENTRIES = 256  # names and rules of all containers together
 MAX_ALL_VALUES = 1024  # likewise, with aliases written out
 MAX_RULES = 16  # of one container
-MAX_GLOB_TEXT = 256  # likewise
 MAX_VALUES = 64  # of one expression
 MAX_GLOBS = 8
-MAX_JOINED_KEYS = 4
+MAX_JOINED_KEYS = 8
 MAX_WEIGHT = 1000
 
 _ONE_VALUE = (Operator.EQUALS, Operator.NOT_EQUAL, Operator.MATCHES, Operator.MATCHES_NOT)
@@ -55,8 +54,6 @@ def _read(document: Field) -> dict[str, tuple[AffinityRule, ...]]:
         if len(rules[container]) > MAX_RULES:
             raise listed.error(f"has more than {MAX_RULES} rules", "Use fewer")
         tests = [one for rule in rules[container] for one in (rule.scope, rule.match) if one]
-        globs = (value for one in tests if one.operator in _GLOBS for value in one.values)
-        check_globs(listed, globs, MAX_GLOB_TEXT)
         if (values := values + sum(len(one.values) for one in tests)) > MAX_ALL_VALUES:
             raise document.error(f"has more than {MAX_ALL_VALUES} values", "Use fewer")
     for container, others in partners.items():

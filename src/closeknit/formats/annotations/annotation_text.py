@@ -1,6 +1,6 @@
 """YAML inside an annotation. A pod's author wrote it, so it is small or it is refused."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Generic, TypeVar
 
@@ -67,9 +67,3 @@ def glob(field: Field) -> str:
     if "[" in text and not text.isascii():  # a wide range takes milliseconds to compile
         raise field.error("has both brackets and characters beyond ASCII", "Use ? for those")
     return text.replace("[^", "[!")
-
-
-def check_globs(field: Field, globs: Iterable[str], most: int) -> None:
-    """Matching takes the length of all the globs times that of all the text."""
-    if sum(map(len, globs)) > most:
-        raise field.error(f"has more than {most} characters of globs", "Use fewer or shorter ones")

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from closeknit.formats.annotations import affinity, stated_resources
-from closeknit.formats.annotations.annotation_text import YamlReader, check_globs, few, glob, short
+from closeknit.formats.annotations.annotation_text import YamlReader, few, glob, short
 from closeknit.formats.annotations.keys import DOMAIN, MAX_WISH_KEYS, STATED_RESOURCES
 from closeknit.formats.annotations.stated_resources import read_stated_resources
 from closeknit.formats.config import class_names
@@ -64,7 +64,7 @@ def read_wishes(annotations: Mapping[str, str], container: str) -> Wishes:
         return _NO_WISHES
     if len(ours) > MAX_WISH_KEYS or sum(len(annotations[key]) for key in ours) > MAX_WISH_TEXT:
         return _TOO_MANY
-    effective, ignored = _effective(ours, container)
+    effective, ignored = _effective(tuple(ours), container)
     errors: list[str] = []
     values: dict[str, Any] = {}
     # Two annotations set isolation. The narrower scope comes later, and on a tie the requirement.
@@ -91,23 +91,37 @@ def read_wishes(annotations: Mapping[str, str], container: str) -> Wishes:
     return Wishes(**values, affinity=rules, ignored=tuple(ignored), errors=tuple(errors))
 
 
-def _effective(keys: list[str], container: str) -> tuple[dict[str, tuple[_Scope, str]], list[str]]:
+def _effective(
+    keys: tuple[str, ...], container: str
+) -> tuple[dict[str, tuple[_Scope, str]], list[str]]:
     """Return the narrowest key of each annotation, and sentences about keys that mean nothing."""
+    named, unknown = _sort_keys(keys)
     scopes = {"": _Scope.BARE, "/pod": _Scope.POD, f"/container.{container}": _Scope.CONTAINER}
-    effective: dict[str, tuple[_Scope, str]] = {}
-    unknown = []
-    for key in keys:
-        name, suffix, rest = key.partition(_SUFFIX)
-        if key in _AFFINITY or (rest.startswith("/container.") and rest not in scopes):
-            continue
-        if suffix and rest in scopes and name in _NAMES:
-            effective[name] = max(effective.get(name, (_Scope.BARE, "")), (scopes[rest], key))
-        elif key.partition("/")[0].endswith(_SUFFIX) or key.startswith(f"{DOMAIN}/"):
-            unknown.append(key[:_MAX_KEY])
-    return effective, [_unknown(key) for key in sorted(unknown)[:MAX_UNKNOWN]]
+    effective = {
+        name: (scope, key)
+        for ending, scope in scopes.items()
+        for name, key in named.get(ending, {}).items()
+    }
+    wrong = sorted(key for ending in scopes for key in unknown.get(ending, ()))
+    return effective, [_unknown(key) for key in wrong[:MAX_UNKNOWN]]
 
 
-@lru_cache(maxsize=8 * MAX_UNKNOWN)  # each container of the pod asks again
+@lru_cache(maxsize=8)  # each container of the pod asks again
+def _sort_keys(keys: tuple[str, ...]) -> tuple[dict[str, dict[str, str]], dict[str, list[str]]]:
+    """By the ending that says whom they are for: the known keys by name, and the first others."""
+    named: dict[str, dict[str, str]] = {}
+    unknown: dict[str, list[str]] = {}
+    for key in sorted(keys):
+        name, suffix, ending = key.partition(_SUFFIX)
+        for_one = ending.startswith("/container.")
+        if suffix and name in _NAMES and (for_one or ending in ("", "/pod")):
+            named.setdefault(ending, {})[name] = key
+        elif key not in _AFFINITY and f".{key.partition('/')[0]}".endswith(_SUFFIX):
+            unknown.setdefault(ending if for_one else "", []).append(key[:_MAX_KEY])
+    return named, {ending: wrong[:MAX_UNKNOWN] for ending, wrong in unknown.items()}
+
+
+@lru_cache(maxsize=8 * MAX_UNKNOWN)
 def _unknown(key: str) -> str:
     prefix, _, rest = key.partition("/")
     name = rest.partition("/")[0] if prefix == DOMAIN else prefix.removesuffix(_SUFFIX)
@@ -208,7 +222,9 @@ def _path_rule(document: Field) -> PathRule:
     document.allow_only(("type", "paths"))
     globs = document["type"].choice(("prefix", "glob"), "prefix") == "glob"
     paths = tuple(map(glob if globs else short, few(document["paths"], MAX_PATHS, "paths")))
-    check_globs(document["paths"], paths if globs else (), MAX_GLOB_TEXT)
+    if globs and sum(map(len, paths)) > MAX_GLOB_TEXT:  # each character is tried all along a path
+        problem = f"has more than {MAX_GLOB_TEXT} characters of globs"
+        raise document["paths"].error(problem, "Use fewer or shorter ones")
     return PathRule(globs, paths)
 
 
