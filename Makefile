@@ -8,7 +8,7 @@ COMPILE := $(BIN)/python -m compileall -q src
 PROTOS := $(shell find src -name '*.proto')
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Isrc
 
-.PHONY: demo test lint format test-cluster bench proto pins manifest
+.PHONY: demo test lint format test-cluster soak fuzz bench proto pins manifest
 
 demo: $(VENV)/.run
 	@$(COMPILE)
@@ -38,6 +38,14 @@ test-cluster: $(VENV)/.dev
 	@$(COMPILE)
 	$(BIN)/pytest tests/cluster $(ARGS)
 
+MINUTES ?= 60
+soak: $(VENV)/.dev
+	@$(COMPILE)
+	CLOSEKNIT_SOAK_MINUTES=$(MINUTES) CLOSEKNIT_SOAK_SEED=$(SEED) $(BIN)/pytest -s tests/cluster/test_soak.py
+
+fuzz: $(VENV)/.run $(VENV)/.fuzz
+	$(BIN)/python -m fuzz $(ARGS)
+
 bench: $(VENV)/.dev
 	$(BIN)/python -m bench $(ARGS)
 
@@ -52,6 +60,7 @@ PIN := uv pip compile --quiet --universal --generate-hashes --no-header --python
 pins:
 	$(PIN) pyproject.toml --group dev -o requirements/dev.txt
 	$(PIN) pyproject.toml --no-annotate -c requirements/dev.txt -o requirements/run.txt
+	$(PIN) --group fuzz --no-annotate -o requirements/fuzz.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

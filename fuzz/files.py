@@ -1,0 +1,97 @@
+"""Readers of whole files: only InputError is raised, and what was read can be written again."""
+
+import binascii
+import json
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from closeknit.formats.documents import decode_documents
+from closeknit.formats.reports import node_report
+from closeknit.formats.stored import journal
+from closeknit.model.errors import InputError
+from fuzz.pods import YAML_WORDS
+from fuzz.target import Target
+
+_FIXTURES = Path(__file__).parents[1] / "tests/formats/fixtures"
+
+
+def _documents(content):
+    try:
+        return [document.value for document in decode_documents(content, "it")]
+    except InputError:
+        return None
+
+
+def check_documents(data):
+    """Written as JSON, or saved in another encoding, it reads the same."""
+    if (found := _documents(data)) is None:
+        return
+    if len(written := json.dumps(found)) < 100_000:  # aliases can make megabytes
+        assert _documents(written.encode()) == [found] or "[" * 50 in written
+    if data.isascii() and b"\0" not in data:
+        assert _documents(data.decode().encode("utf-16")) == found
+        assert _documents(data.decode().encode("utf-8-sig")) == found
+
+
+def check_journal(data):
+    """Each line is given its checksum, which no fuzzer would guess."""
+    with suppress(InputError):
+        journal.decode(data, "it")
+    lines = [b"%08x %s\n" % (zlib.crc32(line), line) for line in data.split(b"\n")]
+    found = journal.decode(journal.HEADER + b"".join(lines), "it")
+    assert journal.decode(journal.encode(found.values()), "it") == found
+    before, torn = journal.HEADER + b"".join(lines[:-1]), lines[-1][:-2]
+    assert journal.decode(before + torn, "it") == journal.decode(before, "it")
+
+
+def check_node_report(data):
+    """The bytes are tried as the text, and as what the text packs."""
+    packed = binascii.b2a_base64(zlib.compress(data, 1), newline=False).decode()
+    for decode, encode in (
+        (node_report.decode_setup, node_report.encode_setup),
+        (node_report.decode_usage, node_report.encode_usage),
+    ):
+        for text in (data.decode("latin-1"), f"{node_report.FORMAT}:{packed}"):
+            try:
+                found = decode(text, "it")
+            except InputError:
+                continue
+            written = encode(found)
+            assert encode(decode(written, "it")) == written
+
+
+DOCUMENTS = Target(
+    check_documents,
+    [
+        b"a: &x {b: [0x1f, no, ~, '2']}\nc:\n  <<: *x\n  d: |\n    text\n---\n- ? e\n  : 1.5e3\n",
+        b'{"a": [1, 2.0, true, null, "\\u00e9"]}\n[{}]',
+        "k: v".encode("utf-16"),
+    ],
+    YAML_WORDS,
+)
+JOURNAL = Target(
+    check_journal,
+    [
+        line[9:]
+        for line in (_FIXTURES / "placements-format-1.journal").read_bytes().splitlines()[1:]
+    ],
+    [b"\n", *b'{"format":2} {"type":"drop","id":"a"} null -1 1e999 \\ud800 0-65535 " , :'.split()],
+)
+NODE_REPORT = Target(
+    check_node_report,
+    [
+        zlib.decompress(binascii.a2b_base64(line.partition(":")[2]))
+        for line in (_FIXTURES / "node-report-format-1.txt").read_text().split()
+    ],
+    [
+        b"1:",
+        b"\xc0",
+        b"\x80",
+        b"\x90",
+        b"\xff",
+        b"\xcf" + b"\xff" * 8,
+        b"\xc4\0",
+        b"\xdd\xff\xff\xff\xff",
+    ],
+)

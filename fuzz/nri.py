@@ -1,0 +1,252 @@
+"""The bytes on the runtime's socket."""
+
+import asyncio
+import logging
+import struct
+from contextlib import suppress
+from unittest.mock import patch
+
+from google.protobuf.message import DecodeError
+
+from closeknit.formats.annotations.keys import DOMAIN
+from closeknit.model.idset import IdSet
+from closeknit.model.pod import Qos
+from closeknit.model.runtime import (
+    Adjustment,
+    BindMount,
+    Cgroup,
+    DeviceNode,
+    RuntimeContainer,
+    RuntimePod,
+)
+from closeknit.model.traffic import Traffic
+from closeknit.nri import api, framing, ttrpc
+from closeknit.nri.framing import Message, ProtocolError
+from closeknit.nri.link import Link
+from closeknit.nri.proto import nri_pb2 as pb
+from closeknit.nri.session import Session, SynchronizeError
+from closeknit.placement import decide
+from closeknit.placement.adopt import Running, adopt
+from closeknit.placement.ledger import Ledger
+from closeknit.placement.pinning import pinning_of
+from closeknit.services.cpu_policy import workloads
+from closeknit.standins import runtime_messages
+from fuzz.pods import POLICY
+from fuzz.target import Target
+
+
+def _received(pieces):
+    """By channel, or None if the connection is given up."""
+    receiver = framing.Receiver((1, 2))
+    try:
+        found = [message for piece in pieces for message in receiver.feed(piece)]
+    except ProtocolError:
+        return None
+    return sorted(found, key=lambda message: message.channel)
+
+
+def _all_at_once(data):
+    """A second reader, which joins each channel's frames before it looks for messages."""
+    streams, found = {1: b"", 2: b""}, []
+    while len(data) >= 8:
+        channel, length = struct.unpack_from(">II", data)
+        if length > framing.MAX_BODY + 10:
+            return None
+        if channel in streams:
+            streams[channel] += data[8 : 8 + length]
+        data = data[8 + length :]
+    for channel, stream in streams.items():
+        while len(stream) >= 10:
+            length, number, kind = struct.unpack_from(">IIB", stream)
+            if length > framing.MAX_BODY:
+                return None
+            if len(stream) >= 10 + length:
+                found.append(Message(channel, number, kind, stream[10 : 10 + length]))
+            stream = stream[10 + length :]
+    return found
+
+
+def check_multiplexer(data):
+    wanted = _all_at_once(data)
+    for size in (len(data) + 1, 1 + len(data) // 64, 7 + len(data) % 13):
+        assert _received(data[at : at + size] for at in range(0, len(data), size)) == wanted
+    assert wanted is None or _received(map(framing.frames, wanted)) == wanted
+
+
+def _outcome(response):
+    try:
+        return ttrpc.read_response(response)
+    except ttrpc.StatusError as error:
+        return error.code, str(error)
+
+
+def check_ttrpc(data):
+    with suppress(ProtocolError):
+        call = ttrpc.read_request(data)
+        assert ttrpc.read_request(ttrpc.request(call)) == call
+    assert _outcome(ttrpc.success(data)) == data
+    try:
+        outcome = _outcome(data)
+    except ProtocolError:
+        return
+    if isinstance(outcome, tuple):
+        assert _outcome(ttrpc.failure(ttrpc.StatusError(*outcome))) == outcome
+
+
+class _Policy:
+    """The real decisions, without the files that the daemon keeps beside them."""
+
+    def __init__(self):
+        self._ledger = Ledger(POLICY)
+
+    def _pinnings(self):
+        return {key: pinning_of(self._ledger, one) for key, one in self._ledger.placed.items()}
+
+    async def synchronize(self, containers):
+        running = [
+            Running(workloads.found_running(POLICY, one, None), one.cpus, one.mems)
+            for one in {(one.pod.uid or one.pod.id, one.name): one for one in containers}.values()
+        ]
+        self._ledger = adopt(POLICY, running, {}).ledger
+        return self._pinnings()
+
+    async def create(self, container):
+        self._ledger = decide.admit(self._ledger, workloads.workload_of(POLICY, container))
+        return Adjustment(self._pinnings()[container.id]), self._pinnings()
+
+    async def update(self, container, wanted):
+        if placed := self._ledger.placed.get(container.id):
+            resized = workloads.resized(POLICY, placed.workload, wanted)
+            self._ledger = decide.resize(self._ledger, resized)
+        return self._pinnings()
+
+    async def stop(self, container_id):
+        self._ledger = decide.release(self._ledger, [container_id])
+        return self._pinnings()
+
+    def _ignore(self, _):
+        pass
+
+    starting = removed = pod_running = pod_ended = _ignore
+
+
+class _Runtime:
+    """In place of the socket's writer: it makes its next call when the last one is answered."""
+
+    def __init__(self, calls):
+        self.reader, self.transport = asyncio.StreamReader(), self
+        self.unanswered = calls
+        self._receiver = framing.Receiver((api.PLUGIN.channel,))
+        self._call()
+
+    def _call(self):
+        if not self.unanswered:
+            return self.reader.feed_eof()
+        body = ttrpc.request(self.unanswered[0])
+        message = Message(api.PLUGIN.channel, len(self.unanswered), framing.REQUEST, body)
+        return self.reader.feed_data(framing.frames(message))
+
+    def write(self, data):
+        for message in self._receiver.feed(data):
+            assert (message.stream, message.kind) == (len(self.unanswered), framing.RESPONSE)
+            del self.unanswered[0]
+            self._call()
+
+    async def drain(self):
+        pass
+
+    def is_closing(self):
+        return False
+
+    abort = is_closing
+
+
+_METHODS = ("Configure", "Synchronize", "StateChange", *api.Event.__members__, "Other")
+_BETWEEN_CALLS = b"\xfe\xfe"
+
+
+async def _converse(calls):
+    runtime = _Runtime(calls)
+    session = Session(Link(runtime.reader, runtime, api.PLUGIN, api.RUNTIME), _Policy(), Traffic())
+    try:
+        await session.run("closeknit", "90")
+    except SynchronizeError as error:
+        if not isinstance(error.__cause__, DecodeError):
+            raise
+    except ConnectionError:
+        assert not runtime.unanswered
+
+
+def check_session(data):
+    """Every call is answered, and whatever is sound protobuf is placed or refused."""
+
+    def only_bad_protobuf(_message, _method, error, **_):
+        if not isinstance(error, DecodeError):
+            raise error
+
+    calls = [
+        ttrpc.Call(api.PLUGIN.name, _METHODS[call[0] % len(_METHODS)], call[1:])
+        for call in data.split(_BETWEEN_CALLS)[:8]
+        if call
+    ]
+    with patch.object(logging.getLogger(Session.__module__), "exception", only_bad_protobuf):
+        asyncio.run(_converse(calls))
+
+
+def _conversations():
+    wish = {f"hide-hyperthreads.{DOMAIN}": "true"}
+    pod = RuntimePod(id="p", name="p", uid="u", namespace="n", qos=Qos.GUARANTEED, annotations=wish)
+    cgroup = Cgroup(
+        shares=2560, quota=250_000, period=100_000, memory_limit=1 << 30, huge_pages={2 << 20: 1}
+    )
+    first, second = (
+        runtime_messages.container(
+            RuntimeContainer(
+                id=name,
+                name=name,
+                pod=pod,
+                cgroup=cgroup,
+                cpus=IdSet.parse("2-5"),
+                mems=IdSet.parse("0"),
+                devices=(DeviceNode("/dev/dri/card0", False, 226, 0),),
+                mounts=(BindMount("/a", "/b"),),
+            )
+        )
+        for name in "ab"
+    )
+    sandbox, smaller = runtime_messages.pod(pod), runtime_messages.resources(Cgroup(shares=1024))
+    event = pb.EventRequest(pod=sandbox, container=first, resources=smaller)
+    messages = {
+        "Configure": pb.ConfigureRequest(runtime_name=b"containerd"),
+        "Synchronize": pb.SynchronizeRequest(
+            pods=[sandbox.SerializeToString()],
+            containers=[one.SerializeToString() for one in (first, second)],
+        ),
+        "StateChange": pb.StateChangeRequest(event=6, pod=sandbox, container=first),
+    }
+    for methods in (
+        ("Configure", "Synchronize"),
+        ("CreateContainer", "UpdateContainer"),
+        ("RunPodSandbox", "StateChange", "StopContainer"),
+    ):
+        yield _BETWEEN_CALLS.join(
+            bytes([_METHODS.index(method)]) + messages.get(method, event).SerializeToString()
+            for method in methods
+        )
+
+
+_CALL = ttrpc.request(ttrpc.Call(api.PLUGIN.name, "Configure", b"payload"))
+_VARINTS = (b"\0", b"\xff\xff\x03", b"\xff" * 8 + b"\x7f", b"\xff" * 9 + b"\x01")
+
+MULTIPLEXER = Target(
+    check_multiplexer,
+    [b"".join(framing.frames(Message(at, 1, at, b"body" * (at - 1))) for at in (2, 1, 3, 2))],
+    [
+        struct.pack(">I", number)
+        for number in (0, 1, 2, 10, framing.MAX_BODY, framing.MAX_BODY + 10)
+    ],
+)
+TTRPC = Target(
+    check_ttrpc, [_CALL, ttrpc.success(b"yes"), ttrpc.failure(ttrpc.StatusError(2, "no"))], _VARINTS
+)
+SESSION = Target(check_session, list(_conversations()), [_BETWEEN_CALLS, *_VARINTS])

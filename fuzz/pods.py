@@ -1,0 +1,184 @@
+"""What a pod's author writes, on its way through the policy and out to where it is shown."""
+
+import json
+import re
+import warnings
+from xml.etree import ElementTree
+
+from msgspec.structs import replace
+
+from closeknit.formats.annotations import gpu_orders
+from closeknit.formats.annotations.keys import DOMAIN, STATED_RESOURCES
+from closeknit.formats.stored import journal
+from closeknit.gpu import label_syntax
+from closeknit.host.discovery.device_hints import allows
+from closeknit.host.discovery.machine import discover_machine
+from closeknit.host.root import open_root
+from closeknit.model.pod import Container, Pod, Qos, Role
+from closeknit.model.policy import PolicySettings
+from closeknit.model.runtime import Cgroup, RuntimeContainer, RuntimePod
+from closeknit.model.workload import NotPlacedError
+from closeknit.placement import decide
+from closeknit.placement.adopt import Running, adopt
+from closeknit.placement.ledger import Ledger
+from closeknit.placement.policy import Policy
+from closeknit.placement.report import ContainerPlan, PodPlan
+from closeknit.render.json_output import to_json
+from closeknit.render.plan_text import pod_lines
+from closeknit.render.svg import boxes
+from closeknit.services.cpu_policy.workloads import workload_of
+from fuzz.target import Target, as_text
+
+POLICY = Policy(discover_machine(open_root("sample:server")), PolicySettings(reserved=750))
+
+_TWO_CPUS = Cgroup(shares=2048, quota=200_000, memory_limit=1 << 30, oom_score_adj=998)
+
+
+def _workload(name, annotations, qos=Qos.BURSTABLE):
+    pod = RuntimePod(id="p", name="p", uid="u", namespace="n", qos=qos, annotations=annotations)
+    return workload_of(POLICY, RuntimeContainer(id=name, name=name, pod=pod, cgroup=_TWO_CPUS))
+
+
+_NEIGHBOUR = decide.admit(Ledger(POLICY), _workload("b", {}))
+
+
+def _annotations(data):
+    """KEY=VALUE, parted by 0xfe. In a key, @ stands for the policy's domain."""
+    pairs = (as_text(entry).partition("=") for entry in data.split(b"\xfe"))
+    return {key.replace("@", DOMAIN): value for key, _, value in pairs}
+
+
+def check_wishes(data):
+    """It is placed or refused in printable words, gets what it pays for, and can be adopted."""
+    workload = _workload(
+        "a", _annotations(data), Qos.BURSTABLE if len(data) % 2 else Qos.GUARANTEED
+    )
+    wishes = workload.wishes
+    assert workload.resources.cpu == 2000
+    assert workload.resources.memory <= 1 << 30
+    with warnings.catch_warnings(action="error"):  # of a glob that makes an odd regex
+        allows(wishes, "/dev/dri/card0", "/data")
+        try:
+            placed = decide.admit(_NEIGHBOUR, workload).placed["a"]
+        except NotPlacedError as refusal:
+            said = (str(refusal),)
+        else:
+            said = placed.placement.why + placed.placement.unmet
+            assert journal.decode(journal.encode([placed]), "it")["a"].placement == placed.placement
+        assert "a" in adopt(POLICY, [Running(workload)], {}).ledger.placed
+    assert all(text.isprintable() for text in (*said, *wishes.ignored, *wishes.errors))
+
+
+_CONTAINERS = tuple(
+    Container(name=name, role=role, requests={"x/y": 1}, limits={"x/y": 1})
+    for name, role in (("i", Role.INIT), ("a", Role.APP), ("b", Role.APP))
+)
+
+
+def check_gpu_orders(data):
+    """Nothing is raised, and what is read can be written in our own form and read again."""
+    pod = Pod(name="p", namespace="n", containers=_CONTAINERS, annotations=_annotations(data))
+    for container in pod.containers:
+        orders = gpu_orders.make_request(pod, container, "x/y").orders
+        assert (orders.problem or "").isprintable()
+        assert len(orders.gpus) <= gpu_orders.MAX_GPUS
+        assert all(0 <= tile < 1000 for one in orders.gpus for tile in one.tiles or ())
+        entries = [{"address": one.gpu, "tiles": one.tiles} for one in orders.gpus]
+        if len(text := json.dumps({container.name: entries})) <= gpu_orders.MAX_BYTES:
+            again = replace(pod, annotations={gpu_orders.OURS: text})
+            assert gpu_orders.read_orders(again, container).gpus == orders.gpus
+
+
+_OUR_STYLES = re.compile(r"\x1b\[(0|1|31|32)m")
+_LABEL_VALUE = re.compile(r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?")
+
+
+def check_escaping(data):
+    """Any text stays text: in a terminal, in JSON, in a picture and in a label."""
+    text = as_text(data)
+    one = ContainerPlan(name=text, cpu_class=text, why=(text,), unmet=(text,), env={text: text})
+    for error in (None, text):
+        pod = PodPlan(name=text, placed=not error, error=error, containers=(one,))
+        _, *lines = styled = list(pod_lines(pod))
+        assert all(_OUR_STYLES.sub("", line).isprintable() for line in styled)
+        assert all(line.startswith("  ") for line in lines)
+    assert all(line.isascii() and line.isprintable() for line in to_json([text]).split("\n"))
+    assert json.loads(to_json({"k": text})) == {"k": text}
+    picture = boxes.document(boxes.with_tip(boxes.label(text, 200), text), text)
+    tags = {element.tag.partition("}")[2] for element in ElementTree.fromstring(picture).iter()}
+    assert picture.isascii()
+    assert tags == {"svg", "title", "rect", "g", "text"}
+    values = (
+        label_syntax.clean(text),
+        *label_syntax.split("x", label_syntax.clean(text) * 3).values(),
+    )
+    assert all(map(_LABEL_VALUE.fullmatch, values))
+
+
+YAML_WORDS = (
+    *b"[ ] { } , ' \" \\ \\ud800 \\0 # --- | > ~ true 0x 0o _ . !!int !!binary %YAML".split(),
+    *(
+        b": ",
+        b"- ",
+        b"? ",
+        b"\n",
+        b"\n  ",
+        b"\t",
+        b"&x ",
+        b"*x",
+        b"<<: ",
+        b"\xc2\x85",
+        b"\xef\xbb\xbf",
+    ),
+)
+_WISH_WORDS = b"""
+/pod /container.a .@ @/ \xfe = scope match weight key operator values Equals NotIn MatchesAny
+MatchesNone Exists AlwaysTrue pod/ labels/ :,= [^ [! -- && type glob paths duration 1h hbm mixed
+initContainers requests hugepages- 8Ei 1e99 -1 rdtclass memory.preserve prefer-reserved-cpus
+"""
+WISHES = Target(
+    check_wishes,
+    [
+        b"prefer-shared-cpus.@=false\xferequire-isolated-cpus.@/pod=f\xfehide-hyperthreads.@=1",
+        b"prefer-cpu-priority.@=high\xfeunlimited-burstable.@=numa\xfecpu.preserve.@=false",
+        b"memory-type.@/container.a=dram,pmem\xfecold-start.@=duration: 1m30s",
+        b"cpu-class.@=x\xfescheduling-class.@=y\xfetopologyhints.@=mounts\xfestrict.topologyhints.@=t",
+        b"deny.topologyhints.@={type: glob, paths: ['/d*/[a-z]?i/*']}"
+        b"\xfeallow.topologyhints.@=paths: [/]",
+        b"@/affinity=a: [b, c]\nc:\n- match: {key: ':pod/name:name', operator: In, values: [x]}",
+        b"@/anti-affinity=a: [&x {match: {key: name, operator: Matches, "
+        b"values: ['[^x]*']}, weight: 9}, *x]",
+        STATED_RESOURCES.encode()
+        + b'={"containers": {"a": {"requests": {"memory": "1Gi"}, '
+        + b'"limits": {"cpu": 2, "memory": "1Gi"}}}}',
+    ],
+    [*YAML_WORDS, *_WISH_WORDS.split()],
+)
+GPU_ORDERS = Target(
+    check_gpu_orders,
+    [
+        b'closeknit/gpus={"a": ["0000:03:00.0", {"address": "0000:04:00.0", "tiles": [1]}]}',
+        b"gas-container-cards=card0, card1|card1\xfegas-container-tiles=card0:gt0+gt1|card1:gt1",
+    ],
+    b'card gt + : , | " [ ] { } null "i" "b" \\ud800 \\u001b 1e3 -1 999 \xfe'.split(),
+)
+ESCAPING = Target(
+    check_escaping,
+    [b"shop/web", "\u65e5\u672c a\u0301".encode() * 20],
+    [
+        *(
+            b"\x1b]0;",
+            b"\x1b[31m",
+            b"\x07",
+            b"\r",
+            b"\n",
+            b"\0",
+            b"\x7f",
+            b"\xff",
+            b"<b>",
+            b"]]>",
+            b"&#0;",
+        ),
+        *(char.encode() for char in "\x85\x9b\u2028\u202e\uffff\U0001f600"),
+    ],
+)

@@ -1,0 +1,17 @@
+from fuzz import files, nri, pods, values
+
+TARGETS = {
+    "multiplexer": nri.MULTIPLEXER,
+    "ttrpc": nri.TTRPC,
+    "session": nri.SESSION,
+    "cpu-list": values.CPU_LIST,
+    "quantity": values.QUANTITY,
+    "duration": values.DURATION,
+    "go-flags": values.GO_FLAGS,
+    "wishes": pods.WISHES,
+    "gpu-orders": pods.GPU_ORDERS,
+    "escaping": pods.ESCAPING,
+    "documents": files.DOCUMENTS,
+    "journal": files.JOURNAL,
+    "node-report": files.NODE_REPORT,
+}
