@@ -76,11 +76,3 @@ async def running(socket, handler):
     finally:
         task.cancel()
         await asyncio.wait([task])
-
-
-async def eventually(condition):
-    for _ in range(4000):
-        if condition():
-            return
-        await asyncio.sleep(0.005)
-    raise AssertionError("waited in vain")

@@ -8,8 +8,9 @@ import pytest
 
 from closeknit.model.runtime import Pinning
 from closeknit.nri import pusher
-from tests.nri.recorder import Recorder, eventually, running
+from tests.nri.recorder import Recorder, running
 from tests.nri.wire import f, frame, message
+from tests.support.waiting import eventually
 
 PLUGIN, RUNTIME = "nri.pkg.api.v1alpha1.Plugin", "nri.pkg.api.v1alpha1.Runtime"
 

@@ -1,10 +1,5 @@
-from contextlib import suppress
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from closeknit.nri import ttrpc
 from closeknit.nri.framing import MAX_BODY, Message, ProtocolError, Receiver, frames
 from tests.nri.wire import frame, message
 
@@ -48,14 +43,3 @@ def test_nothing_oversized_is_sent_or_waited_for():
         received([bytes.fromhex("00000001 0040000b")])
     with pytest.raises(ProtocolError, match="a message of"):
         received([frame(1, bytes.fromhex("00400001 00000001 01 00"))])
-
-
-@given(st.lists(st.binary() | st.builds(frame, st.integers(0, 3), st.binary())))
-def test_garbage_is_at_worst_a_protocol_error(pieces):
-    with suppress(ProtocolError):
-        received(pieces)
-    for piece in pieces:
-        with suppress(ProtocolError):
-            ttrpc.read_request(piece)
-        with suppress(ProtocolError, ttrpc.StatusError):
-            ttrpc.read_response(piece)

@@ -12,7 +12,8 @@ from closeknit.model.workload import NotPlacedError
 from closeknit.nri import plugin as plugin_module
 from closeknit.services.monitoring.logs import OncePerTopic
 from closeknit.standins.runtime import RefusedError, Runtime
-from tests.nri.recorder import POD, Recorder, container, eventually, ids, running
+from tests.nri.recorder import POD, Recorder, container, ids, running
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ _COLOURS = {Verdict.ADMITTED: GREEN, Verdict.REFUSED: RED}
 
 
 def explain_lines(result: Explanation) -> Iterator[str]:
-    yield _settings(result.node.settings)
+    yield wording.printable(_settings(result.node.settings))  # they may come from a node's report
     said: set[str] = set()
 
     def with_new_warnings(pod: PodPrediction) -> PodPrediction:

@@ -12,7 +12,7 @@ from closeknit.render.plan_text import pod_lines
 
 
 def status_lines(status: AgentStatus, machine: Machine) -> Iterator[str]:
-    yield f"closeknit {status.version}"
+    yield from paragraph(f"closeknit {status.version}", "")
     for part in status.parts:
         lines = paragraph(f"{part.name}: {part.state}")
         yield from lines if part.fine else (styled(line, RED) for line in lines)

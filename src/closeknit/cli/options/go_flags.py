@@ -9,13 +9,11 @@ import click
 from msgspec import Struct
 
 from closeknit.cli.common import Command
+from closeknit.formats.go_booleans import BOOLEANS
 from closeknit.services.monitoring.logs import start_logging
 
 log = logging.getLogger(__name__)
 
-_BOOLEANS = dict.fromkeys(("1", "t", "T", "true", "TRUE", "True"), True) | dict.fromkeys(
-    ("0", "f", "F", "false", "FALSE", "False"), False
-)
 _INTEGER = re.compile(r"([+-]?)([0-9][0-9a-fA-FxXoO_]{0,80})")
 _LEADING_ZERO = re.compile(r"0[0-9_]+")
 _TYPE_NAMES = {bool: "true or false", int: "a whole number"}
@@ -91,7 +89,7 @@ def _unknown(word: str, name: str, known: dict[str, Any]) -> click.UsageError:
 
 
 def _convert(name: str, text: str, kind: type) -> bool | int | str:
-    value = _BOOLEANS.get(text) if kind is bool else _integer(text) if kind is int else text
+    value = BOOLEANS.get(text) if kind is bool else _integer(text) if kind is int else text
     if value is None:
         raise click.UsageError(f"invalid value {text!r} for flag -{name}: give {_TYPE_NAMES[kind]}")
     return value

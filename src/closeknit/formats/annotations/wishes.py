@@ -12,6 +12,7 @@ from closeknit.formats.annotations.stated_resources import read_stated_resources
 from closeknit.formats.config import class_names
 from closeknit.formats.duration import read_seconds
 from closeknit.formats.fields import Field, meant, shown, suggestion
+from closeknit.formats.go_booleans import BOOLEANS
 from closeknit.model import wording
 from closeknit.model.errors import InputError
 from closeknit.model.machine import MemoryKind
@@ -37,8 +38,6 @@ _TOO_MANY = Wishes(
 )
 _SUFFIX = f".{DOMAIN}"
 _AFFINITY = {f"{DOMAIN}/affinity": False, f"{DOMAIN}/anti-affinity": True}
-_BOOLEANS = dict.fromkeys(("1", "t", "T", "true", "True", "TRUE"), True)
-_BOOLEANS |= dict.fromkeys(("0", "f", "F", "false", "False", "FALSE"), False)
 _TYPES = (MemoryKind.DRAM, MemoryKind.PMEM, MemoryKind.HBM)
 _MEMORY_WORDS = {kind.value: {kind} for kind in _TYPES} | {"mixed": set(_TYPES)}
 _HINT_WORDS = {kind.value: {kind} for kind in HintKind} | {"all": set(HintKind), "none": set()}
@@ -164,7 +163,7 @@ def _check_stated_resources(annotations: Mapping[str, str]) -> list[str]:
 
 
 def _boolean(field: Field) -> bool:
-    if (value := _BOOLEANS.get(field.text())) is None:
+    if (value := BOOLEANS.get(field.text())) is None:
         raise field.error(f"cannot be {shown(field.text())}", "Write true or false")
     return value
 
@@ -200,7 +199,7 @@ def _memory_kinds(field: Field) -> frozenset[MemoryKind]:
 
 
 def _hint_kinds(field: Field) -> frozenset[HintKind]:
-    if (switch := _BOOLEANS.get(field.text())) is not None:
+    if (switch := BOOLEANS.get(field.text())) is not None:
         return frozenset(HintKind if switch else ())
     return _union(field, _HINT_WORDS)
 
