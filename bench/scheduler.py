@@ -37,7 +37,7 @@ from closeknit.model.kubelet import Owner
 from closeknit.model.pod import Pod, Role
 from closeknit.scheduling.report import NodeUsage
 from closeknit.scheduling.state import state_of
-from closeknit.services.scheduler.fleet import new_fleet
+from closeknit.services.scheduler.fleet import calm_the_collector, new_fleet
 
 CANDIDATES = 500
 _REPLICAS = 4  # of each shape, after the first
@@ -132,7 +132,7 @@ class Trial:
         self.samples["empty"].append(before)
         self._names = list(self._reports)
         gc.collect()
-        gc.freeze()
+        calm_the_collector()
 
     def _load(self, name: str, row: Row) -> None:
         self._fleet.set_report(name, row.setup, row.usage)

@@ -1,5 +1,6 @@
 """Gives the scheduler's decisions the formats and the clock that they may not import."""
 
+import gc
 import time
 
 from closeknit.formats.annotations.gpu_binding import write_orders
@@ -20,3 +21,10 @@ FORMATS = Formats(
 
 def new_fleet() -> Fleet:
     return Fleet(FORMATS)
+
+
+def calm_the_collector() -> None:
+    """For when the fleet is loaded. A full collection holds up a call, and finds little."""
+    gc.freeze()
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 100)  # ten times as seldom as usual

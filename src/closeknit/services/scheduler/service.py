@@ -1,6 +1,5 @@
 """Wires the scheduler's parts together."""
 
-import gc
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,7 +14,7 @@ from closeknit.services.monitoring.http import parse_address, serve_http
 from closeknit.services.monitoring.metric_families import counter, gauge, of_any_daemon, reply_times
 from closeknit.services.scheduler.cluster_view import ClusterView
 from closeknit.services.scheduler.extender import Extender
-from closeknit.services.scheduler.fleet import new_fleet
+from closeknit.services.scheduler.fleet import calm_the_collector, new_fleet
 from closeknit.services.scheduler.server import loopback_address, serve
 
 
@@ -44,10 +43,9 @@ def scheduler_services(
 
 
 async def _freeze_when_listed(view: ClusterView) -> None:
-    """A full collection of a large cluster's objects would stall a call."""
     await view.pods.first_listed.wait()
     await view.reports.first_listed.wait()
-    gc.freeze()
+    calm_the_collector()
 
 
 class _Metrics(Collector):
