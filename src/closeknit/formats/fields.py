@@ -33,7 +33,8 @@ def meant(word: str, known: Iterable[str]) -> str | None:
         # Real keys often extend one another, as kubeReservedCgroup does; a slip keeps about the
         # length and the letters.
         if abs(len(slip) - len(right)) <= 2 and len(set(slip) ^ set(right)) <= 3:
-            likeness = SequenceMatcher(None, slip, right).ratio()
+            swapped = len(slip) < 4 and sorted(slip) == sorted(right)  # too short for a ratio
+            likeness = 1 if swapped else SequenceMatcher(None, slip, right).ratio()
             if likeness > best_likeness:
                 best, best_likeness = other, likeness
     return best

@@ -40,9 +40,9 @@ class Root:
         return Folder(Path(self.name), self._moved).locate(path) if self.on_disk else None
 
 
-def open_root(name: str, moved: Mapping[str, Path] | None = None) -> Root:
+def open_root(name: str) -> Root:
     """Like Root(), but insist that there is a node in it."""
-    root = Root(name, moved)
+    root = Root(name)
     if (files := root.look()).resolve("/sys") is None:
         inner = [os.path.join(name, top[1:]) for top in _tops(files, "")]
         cure = f"Give {wording.listing(inner[:3], 'or')}" if inner else _CURE

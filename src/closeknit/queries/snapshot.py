@@ -40,7 +40,7 @@ def take_snapshot(root: str, file: Path, paths: KubeletPaths) -> tuple[int, list
     tree, notes = copy_node(open_root(root), paths)
     content = pack(tree)
     try:
-        replace_file(file, content)
+        replace_file(file, content, durable=True)
     except OSError as error:
         raise InputError(str(file), f"cannot be written ({error.strerror})", _CURE) from error
     return len(content), notes

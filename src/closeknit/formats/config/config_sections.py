@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from closeknit.formats.documents import decode_documents
-from closeknit.formats.fields import Field, shown
+from closeknit.formats.fields import Field, meant, shown
 from closeknit.model import wording
 from closeknit.model.errors import InputError
 
@@ -38,6 +38,7 @@ def find_sections(
         raise top["config"].error("is not a known key", cure)
     for section, keys in wanted.items():
         _refuse_outdented(top, keys, section)
+    top.refuse_slips("items")
     top.allow_only(KINDS)
     return {section: top[section] for section in wanted if section in top}
 
@@ -47,6 +48,7 @@ def _among(
 ) -> dict[str, Field]:
     sections = {}
     for one in objects:
+        _refuse_misspelt_kind(one)
         if "kind" not in one and any(section in one for section in wanted):
             raise one.error("is one of several documents", "Join the sections in one, without ---")
     for section, keys in wanted.items():
@@ -62,6 +64,7 @@ def _among(
 
 
 def _section_of(resource: Field, wanted: Collection[str]) -> str:
+    _refuse_misspelt_kind(resource)
     kind, version = resource["kind"].text(), resource["apiVersion"].text()
     for section in wanted:
         if kind == KINDS[section] or (not kind and version == _API_VERSIONS[section]):
@@ -72,6 +75,15 @@ def _section_of(resource: Field, wanted: Collection[str]) -> str:
         return CPU_POLICY
     cure = f"Give a {_kinds(wanted)}, or the agent's file"
     raise resource["kind"].error(f"is {shown(kind) if kind else 'missing'}", cure)
+
+
+def _refuse_misspelt_kind(resource: Field) -> None:
+    """Among several objects it would pass for one that is none of ours."""
+    resource.refuse_slips("kind")
+    kind = resource["kind"].text()
+    sibling = kind.endswith("DevicePlugin") and not kind.lower().startswith(GPU)  # NpuDevicePlugin
+    if kind not in KINDS.values() and not sibling and (right := meant(kind, KINDS.values())):
+        raise resource["kind"].error(f"{shown(kind)} is not a kind", f"Write {right}")
 
 
 def _spec(resource: Field, section: str, keys: Collection[str]) -> Field:

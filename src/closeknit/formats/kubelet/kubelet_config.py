@@ -7,12 +7,12 @@ import msgspec
 from closeknit.formats import quantity
 from closeknit.formats.documents import decode_documents
 from closeknit.formats.fields import Field, meant, shown, suggestion
-from closeknit.formats.pods.pod_resources import read_amounts
+from closeknit.formats.pods.pod_resources import page_bytes, read_amounts
 from closeknit.model.errors import InputError
 from closeknit.model.idset import CpuSet
 from closeknit.model.kubelet import CpuOption, KubeletSettings, Scope, TopologyPolicy
 from closeknit.model.machine import MAX_NODES
-from closeknit.model.pod import CPU, Amounts, is_memory
+from closeknit.model.pod import CPU, HUGE_PAGES, MEMORY, Amounts
 
 _KIND = "KubeletConfiguration"
 _CLOSEST, _MAX_NODES = "prefer-closest-numa-nodes", "max-allowable-numa-nodes"
@@ -54,9 +54,10 @@ def decode_layer(content: bytes, where: str, drop_in: bool = False) -> Field:
 
 def slips(layer: Field) -> list[str]:
     """A kubelet starts in spite of a misspelt key, so the true answer is the one without it."""
+    known = ["kubeletconfig", *WHOLE_KEYS.values(), *MAP_KEYS.values()]
     return [
         f"{layer[key].where}: the kubelet ignores this key, so it is ignored here. Write {right}."
-        for key, right in layer.slips([*WHOLE_KEYS.values(), *MAP_KEYS.values()]).items()
+        for key, right in layer.slips(known).items()
     ]
 
 
@@ -115,13 +116,19 @@ def _reserved_memory(field: Field) -> dict[int, Amounts]:
         node = entry["numaNode"].integer(0, MAX_NODES - 1) if entry["numaNode"].given else 0
         limits = read_amounts(entry["limits"])
         for name in limits:
-            if not is_memory(name):
-                cure = "Write memory, or hugepages- and a size"
-                raise entry["limits"][name].error("is not a type of memory", cure)
+            _check_memory_type(name, entry["limits"][name])
             if name in nodes.get(node, {}):
                 raise entry["limits"][name].error(f"is set twice for node {node}", "Remove one")
         nodes[node] = {**nodes.get(node, {}), **limits}
     return nodes
+
+
+def _check_memory_type(name: str, field: Field) -> None:
+    if name.startswith(HUGE_PAGES):
+        page_bytes(name, field)
+    elif name != MEMORY:
+        known = (MEMORY, f"{HUGE_PAGES}2Mi", f"{HUGE_PAGES}1Gi")
+        raise field.error("is not a type of memory", suggestion(name, known))
 
 
 def encode(settings: KubeletSettings) -> bytes:

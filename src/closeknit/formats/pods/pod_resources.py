@@ -85,7 +85,7 @@ def _read(resources: Field) -> tuple[dict[str, int], dict[str, int]]:
 def _read_one(name: str, field: Field) -> int:
     milli = quantity.read_milli(field)
     if name.startswith(HUGE_PAGES):
-        if quantity.to_amount(name, milli) % (page := _page_bytes(name, field)):
+        if quantity.to_amount(name, milli) % (page := page_bytes(name, field)):
             cure = f"Give a multiple of {quantity.format_amount(MEMORY, page)}"
             raise field.error("is not a whole number of pages", cure)
     elif name not in _STANDARD:
@@ -95,7 +95,7 @@ def _read_one(name: str, field: Field) -> int:
     return milli
 
 
-def _page_bytes(name: str, field: Field) -> int:
+def page_bytes(name: str, field: Field) -> int:
     try:
         milli = quantity.parse_milli(name.removeprefix(HUGE_PAGES))
     except ValueError:

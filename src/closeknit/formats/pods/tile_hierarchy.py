@@ -17,19 +17,27 @@ def read_sources(container: Field, metadata: Field) -> tuple[str | ForeignValue,
     """The strongest first: `env` wins over `envFrom`, and in each a later entry wins."""
     sources = [] if (value := _from_env(container["env"], metadata)) is None else [value]
     for source in reversed(container["envFrom"].elements()):
+        source.refuse_slips("prefix", "configMapRef", "secretRef")
         prefix = source["prefix"].text()
         if VARIABLE.startswith(prefix) and (key := VARIABLE.removeprefix(prefix)):
             sources += [
                 ForeignValue(kind, name, key)
                 for stem, kind in _KINDS.items()
-                if (name := source[f"{stem}Ref"]["name"].text())
+                if (name := _name(source[f"{stem}Ref"]))
             ]
     return tuple(sources)
 
 
 def _from_env(env: Field, metadata: Field) -> str | ForeignValue | None:
     entries = env.elements()
-    if all(entry["name"].value != VARIABLE for entry in entries):
+    # The mistakes of other variables change no answer.
+    ours = [
+        one for one in entries if isinstance(one.value, dict) and VARIABLE in one.value.values()
+    ]
+    for entry in ours:
+        entry.refuse_slips("name", "value", "valueFrom")
+        entry["valueFrom"].refuse_slips("configMapKeyRef", "secretKeyRef", "fieldRef", "fileKeyRef")
+    if all(entry["name"].value != VARIABLE for entry in ours):
         return None
     values: dict[str, str | ForeignValue] = {}
 
@@ -52,10 +60,15 @@ def _from_env(env: Field, metadata: Field) -> str | ForeignValue | None:
 def _referred(source: Field, metadata: Field) -> str | ForeignValue:
     for stem, kind in _KINDS.items():
         if (reference := source[f"{stem}KeyRef"]).given:
-            return ForeignValue(kind, reference["name"].text(), reference["key"].text())
+            return ForeignValue(kind, _name(reference), reference["key"].text())
     if path := _METADATA_PATH.fullmatch(source["fieldRef"]["fieldPath"].text()):
         return _text(metadata[path[1]][path[2]])[:_LONGEST_VALUE]
     return ""  # set, but to a name, an address or an amount
+
+
+def _name(reference: Field) -> str:
+    reference.refuse_slips("name", "key")
+    return reference["name"].text()
 
 
 def _text(field: Field) -> str:

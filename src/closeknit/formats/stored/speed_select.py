@@ -5,6 +5,7 @@ from typing import Annotated, TypeAlias
 from msgspec import Meta, Struct
 
 from closeknit.formats.stored import versioned
+from closeknit.formats.text import as_unix_text
 from closeknit.model.idset import MAX_ID, CpuSet
 
 PATH = "/closeknit-speed-select.json"
@@ -47,7 +48,7 @@ class _Description(Struct, frozen=True):
 
 def decode(content: bytes, where: str) -> tuple[Domain, ...]:
     cure = "Take a new snapshot, or delete the file to do without Speed Select"
-    return versioned.decode(content, _Description, FORMAT, where, cure).domains
+    return versioned.decode(as_unix_text(content), _Description, FORMAT, where, cure).domains
 
 
 def encode(domains: tuple[Domain, ...]) -> bytes:

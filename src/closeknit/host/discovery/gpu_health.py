@@ -1,9 +1,7 @@
 """Reads the signs of a GPU's health from sysfs."""
 
 import re
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import suppress
 
 from closeknit.host.discovery import sysfs
@@ -30,21 +28,6 @@ def read_driver_state(root: Root, files: Files, place: Place) -> DriverState:
         sleeps_after=None if delay is None else delay / 1000,
         binding=_inode(root, card),
     )
-
-
-def start_probe(root: Root, place: Place) -> Future[Probe]:
-    """A sick GPU can hold a read for ever. A pool's thread would then hold up our exit too."""
-    future: Future[Probe] = Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(probe(root, place))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, name="gpu-probe", daemon=True).start()
-    return future
 
 
 def probe(root: Root, place: Place) -> Probe:
