@@ -1,4 +1,6 @@
 import json
+import resource
+import subprocess
 import sys
 import tarfile
 
@@ -161,3 +163,31 @@ def test_a_failure_leaves_everything_as_it_was(tmp_path, name, root, problem):
     assert problem in result.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["folder.tar", "old.tar"]
     assert (tmp_path / "old.tar").read_text() == "old"
+
+
+@pytest.mark.parametrize("top", ["", "/node"])
+def test_a_newer_snapshot_is_not_replaced(tmp_path, top):
+    tree = Tree()
+    tree.add_file(top + PATH, b'{"format": %d}' % (FORMAT + 1))
+    before = as_archive(tree, tmp_path / "node.tar.gz").read_bytes()
+    result = closeknit("snapshot", tmp_path / "node.tar.gz", "--root", "sample:laptop")
+    assert (result.exit_code, (tmp_path / "node.tar.gz").read_bytes()) == (2, before)
+    assert f"has format {FORMAT + 1}" in result.stderr
+    assert "It was not replaced" in result.stderr
+
+
+def test_an_empty_file_and_an_own_snapshot_are_replaced(tmp_path):
+    (file := tmp_path / "node.tar").touch()
+    for root in ("sample:laptop", "sample:mixed"):
+        assert read_machine(snapshot(root, file)) == read_machine(root)
+
+
+def test_a_write_that_fails_half_way_loses_nothing(tmp_path):
+    def allow_little():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    before = snapshot("sample:laptop", file := tmp_path / "node.tar").read_bytes()
+    command = [sys.executable, "-B", "-m", "closeknit", "snapshot", file, "--root=sample:mixed"]
+    result = subprocess.run(command, capture_output=True, preexec_fn=allow_little)
+    assert (result.returncode, b"cannot be written" in result.stderr) == (2, True)
+    assert (list(tmp_path.iterdir()), file.read_bytes()) == ([file], before)

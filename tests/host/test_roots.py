@@ -87,3 +87,38 @@ def test_a_tree_sees_a_link_that_is_added_late():
     assert tree.text("/b/value") is None
     tree.add_link("/b", "a")
     assert tree.text("/b/value") == "1"
+
+
+def test_a_place_to_write_is_never_outside(tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    (outside / "file").touch()
+    tree = Tree()
+    tree.add_link("/sys/loop", str(outside))
+    tree.add_link(str(outside), "/sys/loop")  # a loop inside the root, but not for the kernel
+    tree.add_link("/sys/top", "/")
+    files = Folder(as_folder(tree, tmp_path / "node"))
+    assert not files.locate("/sys/loop/file").exists()
+    assert files.locate("/sys/top") == tmp_path / "node"
+
+
+def test_a_part_is_linked_in_only_from_a_folder_of_its_name(tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    (tmp_path / "node").mkdir()
+    (tmp_path / "node/proc").symlink_to(tmp_path)
+    assert Folder(tmp_path / "node").read("/proc/secret") is None
+
+
+def test_a_long_chain_of_links_and_a_deep_path_lead_nowhere():
+    tree = Tree()
+    tree.add_file("/0", b"end")
+    for number in range(41):
+        tree.add_link(f"/{number + 1}", str(number))
+    assert (tree.read("/40"), tree.read("/41"), tree.read("/a" * 5000)) == (b"end", None, None)
+
+
+def test_an_archive_of_two_nodes_is_refused(tmp_path):
+    tree = Tree()
+    for name in ("one", "two"):
+        tree.add_folder(f"/nodes/{name}/sys")
+    with pytest.raises(CloseknitError, match="holds 2 nodes"):
+        read_machine(as_archive(tree, tmp_path / "nodes.tar"))
