@@ -75,7 +75,10 @@ def busy(node):
     table = {"memory": {"allocatable": 100, "free": 80}}
     memory = {
         "policyName": "Static",
-        "machineState": {"0": {"numberOfAssignments": 2, "memoryMap": table, "cells": [0]}},
+        "machineState": {
+            "0": {"numberOfAssignments": 2, "memoryMap": table, "cells": [0]},
+            "1": {"numberOfAssignments": 0, "memoryMap": {}, "cells": [1]},
+        },
         "entries": {
             u: {"app": [{"numaAffinity": [0], "type": "memory", "size": 10}]} for u in uids
         },
@@ -327,3 +330,11 @@ def test_what_a_real_kubelet_wrote_is_read_and_survives_a_snapshot(node):
         assert (notes, found.unlocated_resources) == ([], set()), case["id"]
         if number % 10 == 0:
             assert read(node.snapshot()[0])[0] == found
+
+
+@pytest.mark.parametrize(("cells", "lacking"), [({0: [0]}, 1), ({0: [0, 7], 1: [1]}, 7)])
+def test_another_machines_memory_state_is_refused(node, cells, lacking):
+    state = {n: {"numberOfAssignments": 0, "memoryMap": {}, "cells": c} for n, c in cells.items()}
+    node.write(f"{KUBELET}/memory_manager_state", {"policyName": "Static", "machineState": state})
+    with pytest.raises(InputError, match=f"machineState has no NUMA node {lacking}"):
+        node.read()

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from closeknit.admission.release import without_pods
 from closeknit.formats.kubelet import devices_file
-from closeknit.formats.kubelet.kubelet_state import StateFiles
+from closeknit.formats.kubelet.kubelet_state import MEMORY_FILE, StateFiles
 from closeknit.kubelet import pod_folders
 from closeknit.kubelet.active_pods import match_pods
 from closeknit.kubelet.layout import Layout
 from closeknit.kubelet.place import Place
-from closeknit.model.kubelet import KnownDevice, KubeletNode, KubeletSettings
+from closeknit.model.errors import InputError
+from closeknit.model.idset import NodeSet
+from closeknit.model.kubelet import Assignments, KnownDevice, KubeletNode, KubeletSettings
 from closeknit.model.machine import Machine
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ class KubeletFacts(Struct, frozen=True, kw_only=True):
 
 def node_of(facts: KubeletFacts, machine: Machine) -> KubeletNode:
     held, registered = facts.state.assignments, facts.state.registered or {}
+    _check_memory_nodes(held, machine)
     devices = dict(facts.devices or {})
     unlocated = frozenset(name for name, ids in registered.items() if ids and name not in devices)
     for name in (*registered, *(name for names in held.devices.values() for name in names)):
@@ -44,6 +47,16 @@ def node_of(facts: KubeletFacts, machine: Machine) -> KubeletNode:
         assignments=held,
         pod_names=facts.pod_names,
     )
+
+
+def _check_memory_nodes(held: Assignments, machine: Machine) -> None:
+    """A kubelet would not start with such a file either."""
+    needed = NodeSet.union(block.nodes for blocks in held.memory.values() for block in blocks)
+    needed |= NodeSet.union(account.group for account in held.node_memory.values())
+    needed |= NodeSet.of(node.id for node in machine.numa_nodes)
+    if held.node_memory and (lacking := needed - NodeSet.of(held.node_memory)):
+        cure = "Check that the kubelet's folder and the root are of the same node"
+        raise InputError(MEMORY_FILE, f"machineState has no NUMA node {lacking.first}", cure)
 
 
 def known_devices(
