@@ -44,7 +44,7 @@ def main() -> int:
         child.join()
         if child.exitcode:
             found = True
-            print(f"{name}: FAILED, see {FOLDER / name / 'log'}", flush=True)
+            print(f"{name}: FAILED, see the log and the find in {FOLDER / name}", flush=True)
     return int(found)
 
 
@@ -67,8 +67,12 @@ def _fuzz(name, target, seconds):
             print(f"{name}: {executions:,} inputs in {seconds:g} s", file=report, flush=True)
             os._exit(0)
         executions += 1
-        target.check(data)
-        assert time.process_time() - started < _SLOW_SECONDS, "this input is too slow"
+        try:
+            target.check(data)
+            assert time.process_time() - started < _SLOW_SECONDS, "this input is too slow"
+        except Exception:
+            (folder / "find").write_bytes(data)  # libFuzzer saves none in a forked process
+            raise
 
     longest = f"-max_len={max(4096, *map(len, target.seeds))}"
     places = (f"-dict={folder}/words", f"-artifact_prefix={folder}/", str(corpus))
