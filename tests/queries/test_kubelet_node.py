@@ -2,6 +2,7 @@ import json
 import lzma
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -316,6 +317,7 @@ def test_grpc_is_not_imported_without_a_socket():
 def test_what_a_real_kubelet_wrote_is_read_and_survives_a_snapshot(node):
     with lzma.open(SHARED / "checks/kubelet/recorded.jsonl.xz", "rt") as lines:
         cases = [json.loads(line) for line in lines][::7]
+    shutil.rmtree(node.path / "sys/devices/system/node/node1")  # some cases have only one node
     for number, case in enumerate(cases):
         (pod,), _ = decode_pods(json.dumps(case["pod"]).encode(), case["id"])
         assert pod.name == case["id"]
