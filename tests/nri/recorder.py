@@ -56,6 +56,9 @@ class Recorder:
     def starting(self, container):
         self._note("starting", container)
 
+    def started(self, container_id):
+        self._note("started", container_id)
+
     def removed(self, container_id):
         self._note("removed", container_id)
 

@@ -64,7 +64,7 @@ async def test_the_opening_with_configure_before_the_answer_to_register(tmp_path
         peer = await accept()
         register = f(1, RUNTIME) + f(2, "RegisterPlugin") + f(3, f(1, "closeknit"), f(2, "90"))
         assert await peer.receive() == (2, 1, 1, register)
-        assert await peer.call("Configure", f(2, "containerd")) == f(2, f(2, 0x6AF))
+        assert await peer.call("Configure", f(2, "containerd")) == f(2, f(2, 0x6EF))
         peer.answer(1)
         assert await peer.call("Synchronize", f(3, 1)) == f(2, f(2, 1))
         assert not plugin.synchronized

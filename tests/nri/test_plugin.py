@@ -55,6 +55,7 @@ async def test_a_containers_life_reaches_the_handler(socket, handler, per_event)
         ("pod_running", POD),
         ("create", asked),
         ("starting", made),
+        ("started", "a"),
         ("update", replace(made, started=True), Cgroup(shares=4096)),
         ("stop", "a"),
         ("removed", "a"),

@@ -80,6 +80,34 @@ async def test_an_update_that_the_runtime_dropped_is_repeated_at_the_start(node)
         await eventually(lambda: not node.cpus("x") & own)
 
 
+@pytest.mark.parametrize("then", ["it starts", "the runtime restarts", "the policy restarts"])
+async def test_an_update_that_only_reached_the_spec_is_sent_again(node, then):
+    async with node.runtime:
+        async with node.plugin():
+            await node.run("x", "B", 40, start=False)
+            await node.run("a", "G", 2)
+            assert node.runtime.updated == ["x"]
+            if then != "the policy restarts":
+                await (node.runtime.start("x") if then == "it starts" else node.runtime.restart())
+                await eventually(lambda: node.runtime.updated == ["x", "x"])
+                return
+        async with node.plugin():
+            assert node.runtime.updated == ["x", "x"]
+
+
+@pytest.mark.parametrize("cpus", [2, 70])
+async def test_a_container_that_was_created_unseen_is_placed_when_it_starts(node, cpus):
+    async with node.runtime, node.plugin():
+        own = await node.run("a", "G", 2)
+        first = node.runtime.containers["a"]
+        unseen = {"id": "b", "name": "b", "cpus": CpuSet(), "cgroup": node.cgroup("G", cpus)}
+        node.runtime.containers["b"] = replace(first, **unseen)
+        await node.runtime.start("b")
+        await eventually(lambda: node.cpus("b"))
+        assert (node.cpus("a"), own & node.cpus("b")) == (own, CpuSet())
+        assert len(node.cpus("b")) == min(cpus, 60)
+
+
 async def test_it_places_even_if_it_cannot_write_its_state(node):
     node.state.write_text("a file where the folder should be")
     async with node.runtime, node.plugin():

@@ -42,7 +42,7 @@ class PolicyNode:
         one = workload("", kind, cpu)
         return cgroup_for(one.resources, one.qos, 512 * GIB)
 
-    async def run(self, name, kind="BE", cpu=0, says=None, raw=None, **fields):
+    async def run(self, name, kind="BE", cpu=0, says=None, raw=None, start=True, **fields):
         notes = annotations(says or {}) | (raw or {})
         qos = workload(name, kind).qos
         pod = RuntimePod(
@@ -52,7 +52,8 @@ class PolicyNode:
         await self.runtime.create(
             RuntimeContainer(id=name, name=name, pod=pod, cgroup=cgroup, **fields)
         )
-        await self.runtime.start(name)
+        if start:
+            await self.runtime.start(name)
         return self.cpus(name)
 
     def cpus(self, name):

@@ -24,6 +24,7 @@ class Event(IntEnum):
     RemovePodSandbox = 3
     CreateContainer = 4
     StartContainer = 6
+    PostStartContainer = 7
     UpdateContainer = 8
     StopContainer = 10
     RemoveContainer = 11

@@ -136,6 +136,8 @@ class Session:
                 self._handler.pod_ended(decode.text(request.pod.id))
             case Event.StartContainer:
                 self._handler.starting(_container(request))
+            case Event.PostStartContainer:
+                self._handler.started(decode.text(request.container.id))
             case Event.RemoveContainer:
                 self._handler.removed(decode.text(request.container.id))
 

@@ -116,6 +116,7 @@ class Runtime:
         async with self._lock:
             await self._notify(Event.StartContainer, _about(self.containers[container_id]))
             self.containers[container_id] = replace(self.containers[container_id], started=True)
+            await self._notify(Event.PostStartContainer, _about(self.containers[container_id]))
 
     async def resize(self, container_id: str, wanted: Cgroup) -> RuntimeContainer:
         """Returns it as it then is, or raises RefusedError with nothing changed."""

@@ -1,8 +1,13 @@
-"""Gets changed settings to the runtime: in the next reply if one comes soon, else unasked."""
+"""Gets changed settings to the runtime: in the next reply if one comes soon, else unasked.
+
+containerd loses an update without a word if the container is not running yet: it drops it during
+the creation, and during the start it changes the stored spec but not the cgroup. So whatever was
+sent to a container before it ran is sent again once it does.
+"""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from closeknit.model.nri_handler import Updates
 from closeknit.model.runtime import Pinning, RuntimeContainer
@@ -21,15 +26,34 @@ class Courier:
         self._ledger = ledger
         self._told: dict[str, Pinning] = {}  # of the settings that are ours to set
         self._due: set[str] = set()
+        self._unstarted: dict[str, bool] = {}  # whether each has been sent an update
         self._wake = asyncio.Event()
 
-    def restart(self, containers: Iterable[RuntimeContainer]) -> None:
+    def restart(self, containers: Sequence[RuntimeContainer]) -> None:
         self._told.clear()
+        early = {id_ for id_, updated in self._unstarted.items() if updated}
+        self._unstarted = {one.id: False for one in containers if not one.started}
         for container in containers:
-            self.observe(container)
+            self._observe(container)
+        self.doubt(early)
 
-    def observe(self, container: RuntimeContainer) -> None:
-        """The runtime drops an update for a container that it is still creating."""
+    def creating(self, container_id: str) -> Pinning:
+        """Return its first settings, which the caller must deliver."""
+        ledger = self._ledger()
+        self._told[container_id] = wanted = pinning_of(ledger, ledger.placed[container_id])
+        self._unstarted[container_id] = False
+        return difference(ledger, _UNKNOWN, wanted) or _UNKNOWN
+
+    def starting(self, container: RuntimeContainer) -> None:
+        self._unstarted.setdefault(container.id, False)
+        self._observe(container)
+
+    def started(self, container_id: str) -> None:
+        if self._unstarted.pop(container_id, False):
+            self.doubt([container_id])
+            self._wake.set()
+
+    def _observe(self, container: RuntimeContainer) -> None:
         ledger = self._ledger()
         if placed := ledger.placed.get(container.id):
             wanted = pinning_of(ledger, placed)
@@ -53,6 +77,7 @@ class Courier:
 
     def forget(self, container_id: str) -> None:
         self._told.pop(container_id, None)
+        self._unstarted.pop(container_id, None)
 
     def collect(self) -> dict[str, Pinning]:
         """Return what is due, which the caller must deliver."""
@@ -62,6 +87,7 @@ class Courier:
                 wanted = pinning_of(ledger, placed)
                 if change := difference(ledger, self._told.get(container_id, _UNKNOWN), wanted):
                     updates[container_id], self._told[container_id] = change, wanted
+        self._unstarted |= dict.fromkeys(updates.keys() & self._unstarted.keys(), True)
         self._due.clear()
         return updates
 

@@ -12,11 +12,10 @@ from closeknit.model.runtime import (
     Adjustment,
     BindMount,
     Cgroup,
-    Pinning,
     RuntimeContainer,
     RuntimePod,
 )
-from closeknit.model.workload import NotPlacedError, Workload
+from closeknit.model.workload import NotPlacedError, Sharing, Workload
 from closeknit.placement import decide
 from closeknit.placement.adopt import Adoption, Running, adopt
 from closeknit.placement.cpu_classes import is_about_class
@@ -56,9 +55,12 @@ class PolicyHandler:
             )
             for one in _latest_instances(containers)
         ]
-        adoption = adopt(policy, running, remembered)
+        adoption, is_first = adopt(policy, running, remembered), books.remembered is not None
         books.reopen(adoption.ledger)
         books.courier.restart(containers)
+        if is_first:  # our predecessor may have ended before it could repeat a lost update
+            placed = books.ledger.placed.items()
+            books.courier.doubt(i for i, one in placed if one.placement.sharing is Sharing.POOL)
         for container in containers:
             if container.started:
                 self._time_cold_start(container.id)
@@ -78,15 +80,13 @@ class PolicyHandler:
         folder = books.files.create(container.id, exported(ledger, ledger.placed[container.id]))
         books.commit(ledger)
         books.placements += 1
-        books.courier.doubt([container.id])
-        updates = books.courier.collect()
         adjustment = Adjustment(
-            updates.pop(container.id, Pinning()),
+            books.courier.creating(container.id),
             BindMount(str(folder), RESOURCES_MOUNT) if folder else None,
             decide.scheduling_class(ledger.policy, workload),
         )
         asyncio.get_running_loop().call_soon(log_placement, ledger, container.id)
-        return adjustment, updates
+        return adjustment, books.courier.collect()
 
     async def update(self, container: RuntimeContainer, wanted: Cgroup) -> Updates:
         books = self._books
@@ -106,8 +106,27 @@ class PolicyHandler:
         return self._books.courier.collect()
 
     def starting(self, container: RuntimeContainer) -> None:
-        self._books.courier.observe(container)
+        if container.id not in self._books.ledger.placed:
+            self._place_latecomer(container)
+        self._books.courier.starting(container)
         self._time_cold_start(container.id)
+
+    def _place_latecomer(self, container: RuntimeContainer) -> None:
+        """It was being created as we connected, so neither Synchronize nor an event showed it."""
+        books = self._books
+        workload = self._hinted(workloads.workload_of(books.ledger.policy, container), container)
+        try:
+            books.commit(books.admitted(workload))
+        except NotPlacedError:  # it is too late to refuse it
+            placed = books.ledger.placed
+            running = [*(Running(one.workload) for one in placed.values()), Running(workload)]
+            adoption = adopt(books.ledger.policy, running, placed)
+            books.commit(adoption.ledger)
+            report_adoption(adoption)
+        log_placement(books.ledger, container.id)
+
+    def started(self, container_id: str) -> None:
+        self._books.courier.started(container_id)
 
     def removed(self, container_id: str) -> None:
         """One that dies in runc is never stopped, only removed."""
