@@ -12,9 +12,10 @@ NODE = Node(card(0), card(1))
 (CLAIM_A,), (CLAIM_B,) = NODE.admit(A), NODE.admit(B)  # tiles 0 and 1 of card0
 
 
-def corrected(claims, held, pods, recent=()):
+def corrected(claims, held, pods, recent=(), masks=None):
     pods = None if pods is None else {one.uid: one for one in pods}
-    return reconcile(NODE.stock, {c.key: c for c in claims}, held, pods, recent, make_request)
+    known = NODE.stock, {c.key: c for c in claims}, held, pods, recent
+    return reconcile(*known, make_request, lambda key: (masks or {}).get(key, ""))
 
 
 @pytest.mark.parametrize("pods", [[B], None])
@@ -51,6 +52,29 @@ def test_a_lost_ledger_is_rebuilt_and_then_stays_put():
     after = corrected([], held, [A, B])
     assert [tiles_of(claim) for claim in after.values()] == [[(0,)], [(1,)]]
     assert corrected(after.values(), held, [A, B]) == after
+
+
+def test_a_lost_claim_gets_the_tile_of_its_mask_before_any_is_guessed():
+    held = {KEY_A: CLAIM_A.ids, KEY_B: CLAIM_B.ids}
+    for tile in (0, 1):
+        after = corrected([], held, [A, B], masks={KEY_B: str(tile)})
+        assert (tiles_of(after[KEY_A]), tiles_of(after[KEY_B])) == ([(1 - tile,)], [(tile,)])
+
+
+@pytest.mark.parametrize(
+    ("tiles", "mask", "of_card0", "of_card1"),
+    [
+        (2, "1,2", (1,), (0,)),
+        (2, "0.0,1.1", (0,), (1,)),
+        (3, "1,2,3", (1,), (0, 1)),
+        (1, "0,1,3", (), (1,)),  # a card with none of its tiles is wholly visible
+    ],
+)
+def test_a_mask_over_two_cards_is_read_back(tiles, mask, of_card0, of_card1):
+    wide, held = replace(A, containers=(container(gpus=2, tiles=tiles),)), ("card0-0", "card1-0")
+    (claim,) = corrected([], {KEY_A: held}, [wide], masks={KEY_A: mask}).values()
+    found = {share.gpu: share.tiles for share in claim.shares}
+    assert found == {card(0).address: of_card0, card(1).address: of_card1}
 
 
 def test_a_running_container_that_does_not_fit_is_booked_with_a_warning():

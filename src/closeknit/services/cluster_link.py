@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _MOST_WAITING_EVENTS = 100
 _BETWEEN_EVENTS_SECONDS = 0.1
+_BETWEEN_LISTS_SECONDS = 10.0
 
 
 class ClusterLink:
@@ -28,7 +29,7 @@ class ClusterLink:
         self._node_name = node_name
         self._watch = PodWatch(self.cluster, node_name, self._changed)
         self._change = asyncio.Event()
-        self._watch_wanted = asyncio.Event()
+        self._watch_wanted, self._doubted = asyncio.Event(), asyncio.Event()
         self._events: asyncio.Queue[tuple[str, str, str, str, str]] = asyncio.Queue(
             _MOST_WAITING_EVENTS
         )
@@ -36,6 +37,11 @@ class ClusterLink:
     def watch_pods(self) -> None:
         """Labels alone need no right to see pods."""
         self._watch_wanted.set()
+
+    def doubt_pods(self) -> None:
+        """List them again now. The watch may be pausing after a failure, or be dead unawares."""
+        if self._watch.synced:
+            self._doubted.set()
 
     @property
     def pods(self) -> Mapping[str, Pod] | None:
@@ -65,7 +71,15 @@ class ClusterLink:
 
     async def _run_watch(self) -> None:
         await self._watch_wanted.wait()
-        await self._watch.run()
+        clock, earliest = asyncio.get_running_loop().time, 0.0
+        while True:
+            async with asyncio.TaskGroup() as group:
+                watching = group.create_task(self._watch.run())
+                await self._doubted.wait()
+                await asyncio.sleep(earliest - clock())
+                watching.cancel()
+            self._doubted.clear()
+            earliest = clock() + _BETWEEN_LISTS_SECONDS
 
     async def _send_events(self) -> None:
         while True:

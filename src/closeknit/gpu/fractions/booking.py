@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from closeknit.gpu.fractions.masks import mask_environment
+from closeknit.gpu.fractions.masks import mask_environment, tiles_in
 from closeknit.gpu.fractions.portions import Portion, gpu_counts
 from closeknit.gpu.fractions.room import Room, rooms
 from closeknit.gpu.stock import Request, Stock
@@ -31,12 +31,18 @@ def book(
     ids: Sequence[str],
     *,
     already_running: bool = False,
+    mask: str = "",
 ) -> Claim:
-    """Raise NotGrantedError if it does not fit. One that already runs is booked all the same."""
+    """Raise NotGrantedError if it does not fit.
+
+    One that already runs is booked all the same, on the tiles of its `mask` if it has one.
+    """
     left = rooms(stock.gpus, claims, request.pod.uid)
     gpus = [gpu for device_id in ids if (gpu := stock.gpu_of(device_id))]
     portions = stock.portions(request.container, request.resource)
+    shown = tiles_in(mask, gpus, sum(portion.tiles for portion in portions))
     gpus = _line_up(gpus, portions, left)
+    gpus.sort(key=lambda gpu: -sum(key == gpu.key for key, _ in shown))  # remainders come first
     orders = ordered_gpus(stock, request)
     followed = sorted(gpu.key for gpu, _ in orders) == sorted(gpu.key for gpu in gpus)
     wanted_tiles = [tiles for _, tiles in orders] if followed else [None] * len(gpus)
@@ -52,7 +58,8 @@ def book(
             len(set(tiles)) == portion.tiles and set(tiles) <= set(room.tiles)
         ):
             followed, tiles = False, None
-        own = tuple(sorted(set(tiles or room.tiles[: portion.tiles])))
+        free = [tile for tile in room.tiles if (gpu.key, tile) in shown] or room.tiles
+        own = tuple(sorted(set(tiles or free[: portion.tiles])))
         shares.append(Share(gpu.key, portion.millicores, portion.memory, own))
         left[gpu.key] = room.less(shares[-1])
     if request.orders.source and not followed:

@@ -1,6 +1,6 @@
 """ZE_AFFINITY_MASK, by which Level Zero shows a container only its own tiles."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from closeknit.model.gpu import Gpu, GpuKind
 from closeknit.model.gpu_claim import Share
@@ -12,19 +12,40 @@ def mask_environment(
     shares: Sequence[Share], gpus: Mapping[str, Gpu], hierarchy: str | None
 ) -> dict[str, str]:
     """`hierarchy` is what the container's spec sets. Numbers count only the GPUs that it sees."""
-    # Level Zero lists discrete GPUs first, and each kind by PCI address.
-    seen = sorted(
-        {share.gpu: gpus[share.gpu] for share in shares}.values(),
-        key=lambda gpu: (gpu.kind is GpuKind.INTEGRATED, len(gpu.key), gpu.key),
-    )
+    seen = _as_listed(gpus[share.gpu] for share in shares)
     if not any(share.tiles for share in shares) or all(gpu.tiles == 1 for gpu in seen):
         return {}
-    entries, first = [], 0
-    for position, gpu in enumerate(seen):
-        own = sorted({tile for share in shares if share.gpu == gpu.key for tile in share.tiles})
-        for tile in own or range(gpu.tiles):
-            composite = f"{position}.{tile}" if gpu.tiles > 1 else str(position)
-            entries.append(composite if hierarchy == "COMPOSITE" else str(first + tile))
-        first += gpu.tiles
+    own = {(share.gpu, tile) for share in shares for tile in share.tiles}
+    limited = {key for key, _ in own}
+    entries = [
+        entry
+        for (key, tile), entry in _entries(seen, hierarchy == "COMPOSITE").items()
+        if (key, tile) in own or key not in limited
+    ]
     # An image may have another default, which we cannot see; this overrides it.
     return {MASK: ",".join(entries)} | ({} if hierarchy else {HIERARCHY: "FLAT"})
+
+
+def tiles_in(mask: str, gpus: Sequence[Gpu], count: int) -> set[tuple[str, int]]:
+    """The reverse: the `count` tiles that a mask of ours was made for, each with its GPU's key."""
+    entries = _entries(_as_listed(gpus), composite="." in mask)
+    shown = {tile for tile, entry in entries.items() if entry in mask.split(",")}
+    limited = {key for key, _ in entries.keys() - shown}
+    return shown if len(shown) == count else {tile for tile in shown if tile[0] in limited}
+
+
+def _as_listed(gpus: Iterable[Gpu]) -> list[Gpu]:
+    """Level Zero lists discrete GPUs first, and each kind by PCI address."""
+    return sorted(
+        {gpu.key: gpu for gpu in gpus}.values(),
+        key=lambda gpu: (gpu.kind is GpuKind.INTEGRATED, len(gpu.key), gpu.key),
+    )
+
+
+def _entries(seen: Sequence[Gpu], composite: bool) -> dict[tuple[str, int], str]:
+    entries: dict[tuple[str, int], str] = {}
+    for position, gpu in enumerate(seen):
+        for tile in range(gpu.tiles):
+            within = f"{position}.{tile}" if gpu.tiles > 1 else str(position)
+            entries[gpu.key, tile] = within if composite else str(len(entries))
+    return entries

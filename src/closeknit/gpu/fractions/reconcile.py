@@ -24,6 +24,7 @@ def reconcile(
     pods: Mapping[str, Pod] | None,
     recent: Collection[ClaimKey],
     make_request: MakeRequest,
+    mask_of: Callable[[ClaimKey], str] = lambda _: "",
 ) -> dict[ClaimKey, Claim]:
     """`held` and `pods` are None while unknown. The kubelet may not have saved `recent` yet."""
     kept = {k: c for k, c in claims.items() if pods is None or is_alive(pods.get(k.pod_uid))}
@@ -35,17 +36,15 @@ def reconcile(
         if held.get(key) == claim.ids and (pods is None or not _lacks_a_card(stock, claim))
     }
     unsure = {(k.resource, c.ids): c for k, c in kept.items() if k not in sure}
-    for key, ids in held.items():
-        pod = (pods or {}).get(key.pod_uid)
-        container = (
-            next((c for c in pod.containers if c.name == key.container), None) if pod else None
-        )
-        if key in sure or not (pod and container and is_alive(pod)):
-            continue
-        if key.resource not in stock.resources or not any(map(stock.gpu_of, ids)):
-            continue
-        request = make_request(pod, container, key.resource)
-        claim = book(stock, list(sure.values()), request, ids, already_running=True)
+    missing = [
+        (request, mask_of(key))
+        for key, ids in held.items()
+        if key not in sure and key.resource in stock.resources and any(map(stock.gpu_of, ids))
+        for request in _request_of(key, pods or {}, make_request)
+    ]
+    for request, mask in sorted(missing, key=lambda one: not one[1]):  # a mask's tiles are certain
+        key, ids = request.key, held[request.key]
+        claim = book(stock, list(sure.values()), request, ids, already_running=True, mask=mask)
         # We took it for another container. The tiles in our reply are the ones that it uses.
         if (mistaken := unsure.pop((key.resource, ids), None)) and not mistaken.confirmed:
             if _amounts(mistaken) == _amounts(claim):
@@ -61,6 +60,12 @@ def reconcile(
 def _lacks_a_card(stock: Stock, claim: Claim) -> bool:
     """It was booked while one of its GPUs was away, and that one is back."""
     return len(claim.shares) < sum(stock.gpu_of(id_) is not None for id_ in claim.ids)
+
+
+def _request_of(key: ClaimKey, pods: Mapping[str, Pod], make: MakeRequest) -> list[Request]:
+    if not ((pod := pods.get(key.pod_uid)) and is_alive(pod)):
+        return []
+    return [make(pod, one, key.resource) for one in pod.containers if one.name == key.container]
 
 
 def _amounts(claim: Claim) -> list[tuple[str, int, int, int]]:

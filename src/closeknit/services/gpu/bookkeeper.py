@@ -10,10 +10,12 @@ from pathlib import Path
 from closeknit.formats.annotations.gpu_orders import make_request
 from closeknit.formats.kubelet import kubelet_state
 from closeknit.formats.stored import gpu_claims
+from closeknit.gpu.fractions.masks import MASK
 from closeknit.gpu.fractions.reconcile import reconcile
 from closeknit.gpu.stock import Stock
 from closeknit.host.files.folder import Folder
 from closeknit.host.state.state_file import StateFile
+from closeknit.kubelet.granted import granted_environment
 from closeknit.model.errors import InputError
 from closeknit.model.gpu_claim import Claim, ClaimKey
 from closeknit.model.pod import Pod
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 0.2  # the kubelet writes its checkpoint just after our reply
 _UNCONFIRMED_SECONDS = 10.0
 _RECHECK_SECONDS = 60.0
+_RETRY_SECONDS = 2.0
 
 
 class Bookkeeper:
@@ -35,8 +38,12 @@ class Bookkeeper:
     ) -> None:
         self._stock, self._pods, self._kubelet_folder = stock, pods, kubelet_folder
         self._file = StateFile(
-            state_folder / gpu_claims.NAME, "a restart may mistake who has which tile"
+            state_folder / gpu_claims.NAME,
+            "a restart will go by the kubelet's checkpoint",
+            newest=gpu_claims.FORMAT,
         )
+        self._is_saved = True
+        self._checkpoint = b""
         self._booked_at: dict[ClaimKey, float] = {}
         self._wake = asyncio.Event()
         self.claims = {claim.key: claim for claim in self._file.load(gpu_claims.decode) or ()}
@@ -58,14 +65,19 @@ class Bookkeeper:
         self._booked_at = {
             k: at for k, at in self._booked_at.items() if now - at < _UNCONFIRMED_SECONDS
         }
-        self._replace(
-            reconcile(self._stock(), self.claims, held, self._pods(), self._booked_at, make_request)
-        )
+        known = self._stock(), self.claims, held, self._pods(), self._booked_at
+        self._replace(reconcile(*known, make_request, self._mask_of))
+
+    def _mask_of(self, key: ClaimKey) -> str:
+        return granted_environment(self._checkpoint, key).get(MASK, "")
+
+    def _save(self) -> None:
+        self._is_saved = self._file.save(gpu_claims.encode(self.claims.values()))
 
     def _replace(self, claims: dict[ClaimKey, Claim]) -> None:
         before, self.claims = self.claims, claims
         if claims != before:
-            self._file.save(gpu_claims.encode(claims.values()))
+            self._save()
             for listener in self.listeners:
                 listener()
         for key, claim in claims.items():
@@ -80,6 +92,7 @@ class Bookkeeper:
         try:
             if (content := Folder(self._kubelet_folder).read(f"/{name}")) is None:
                 return None
+            self._checkpoint = content
             state = kubelet_state.decode({name: content}, {name: str(self._kubelet_folder / name)})
         except InputError as error:
             log.warning("%s Going by our own records.", error, extra={"topic": "checkpoint"})
@@ -93,7 +106,10 @@ class Bookkeeper:
     async def run(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), _RECHECK_SECONDS)
+                async with asyncio.timeout(_RECHECK_SECONDS if self._is_saved else _RETRY_SECONDS):
+                    await self._wake.wait()
             await asyncio.sleep(_SETTLE_SECONDS)
             self._wake.clear()
             self.correct()
+            if self.claims or not self._is_saved:  # the file may also have been removed
+                self._save()

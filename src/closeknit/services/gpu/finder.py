@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # The kubelet admits no other pod meanwhile, so the wait for our own watch must be short.
 _PATIENCE_SECONDS = 2.0
+_DOUBT_SECONDS = 0.5  # the kubelet has heard of the pod, so a sound watch has too
 _BETWEEN_LISTS_SECONDS = 0.02  # the kubelet allows 100 a second, for all its clients together
 _LIST_TRIES = 3
 
@@ -37,6 +38,13 @@ class Finder:
         self._refused = {pod_uid, *self._refused.intersection(self._link.pods or ())}
 
     async def find(self, resource: str, size: int) -> Request:
+        doubt = asyncio.get_running_loop().call_later(_DOUBT_SECONDS, self._link.doubt_pods)
+        try:
+            return await self._find(resource, size)
+        finally:
+            doubt.cancel()
+
+    async def _find(self, resource: str, size: int) -> Request:
         deadline = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
         listed = {
             pod.name: {(one.container, one.resource) for one in pod.holdings}

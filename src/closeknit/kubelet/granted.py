@@ -1,0 +1,35 @@
+"""The variables that the kubelet's checkpoint says a device plugin gave each container."""
+
+import msgspec
+from google.protobuf.message import DecodeError
+from msgspec import Struct, field
+
+from closeknit.kubelet.proto.device_plugin_pb2 import ContainerAllocateResponse
+from closeknit.model.gpu_claim import ClaimKey
+
+
+class _Entry(Struct, rename="pascal"):
+    pod_uid: str = field(name="PodUID")
+    container_name: str
+    resource_name: str
+    alloc_resp: bytes | None = None
+
+
+class _Data(Struct, rename="pascal"):
+    pod_device_entries: list[_Entry] | None = None
+
+
+class _Checkpoint(Struct, rename="pascal"):
+    data: _Data
+
+
+def granted_environment(checkpoint: bytes, key: ClaimKey) -> dict[str, str]:
+    """Empty if it does not tell."""
+    try:
+        entries = msgspec.json.decode(checkpoint, type=_Checkpoint).data.pod_device_entries
+        for entry in entries or ():
+            if (entry.pod_uid, entry.container_name, entry.resource_name) == key:
+                return dict(ContainerAllocateResponse.FromString(entry.alloc_resp or b"").envs)
+    except (msgspec.DecodeError, DecodeError):
+        pass
+    return {}
