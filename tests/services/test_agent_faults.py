@@ -17,7 +17,7 @@ from closeknit.model.errors import InputError
 from closeknit.services.agent.neighbour import CpuNeighbour
 from closeknit.standins.demo import manifest
 from closeknit.standins.node import Node
-from tests.services.test_agent import I915, configure, run, said, seen
+from tests.services.test_agent import I915, POLICY, configure, run, said, seen
 from tests.support.cli import closeknit
 from tests.support.waiting import eventually
 
@@ -197,6 +197,24 @@ async def test_the_gpu_section_is_reloaded_where_the_policy_does_not_suit(node):
         await node.kubelet.until(lambda: node.kubelet.capacity() == {I915: 8}, 5)
 
 
+async def test_a_refused_change_shows_in_the_status_and_is_applied_when_it_fits(node):
+    async def problems():
+        return [part.state for part in (await node.status()).parts if not part.fine]
+
+    async with node, node.agent():
+        await node.until_served()
+        await run(node, "a", cpu=30)
+        node.config.write_text("")
+        await said(node, "has become empty")
+        assert (await seen(node))["a"].exclusive_cpus
+        configure(node, policy=POLICY | {"availableResources": {"cpu": "cpuset:0-9,32"}})
+        await said(node, "no room")
+        assert ["no room" in state for state in await problems()] == [True]
+        await node.delete("a")
+        await said(node, "Applied the new")
+        assert await problems() == []
+
+
 def published(node):
     return node.api._node.get("status", {}).get("capacity", ())
 
@@ -242,6 +260,9 @@ async def test_a_privileged_container_stays_beside_the_gpu_that_it_was_given(nod
         held = (await holds(node))["a"]
         got = await create(node, "a", "main")  # it may use all devices, so none is reported
         assert (got.cpus, (await seen(node))["a"].gpus) == (held.cpus, held.gpus)
+    async with node, node.agent():
+        await node.until_served()
+        assert (await seen(node))["a"].gpus == held.gpus
 
 
 async def test_plan_knows_the_gpus_in_use_on_a_node_without_a_cluster(node):

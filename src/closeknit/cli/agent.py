@@ -16,7 +16,6 @@ from closeknit.model import node_paths
 from closeknit.model.errors import InputError
 
 if TYPE_CHECKING:
-    from closeknit.formats.config.agent_config import AgentConfig
     from closeknit.host.root import Root
     from closeknit.services.agent.agent import Agent, AgentOptions
     from closeknit.services.cluster_link import ClusterLink
@@ -88,6 +87,7 @@ def _path_option(name: str, usual: str) -> Callable[[Callable[..., None]], Calla
 )
 def command(config: str | None, root: str, **options: Any) -> None:
     """Run the node daemon: GPU plugin, labels and CPU policy, deciding together."""
+    from closeknit.formats.config.agent_config import decode_agent_config
     from closeknit.host.root import open_root
     from closeknit.services.agent.agent import Agent
     from closeknit.services.config_file import ConfigFile
@@ -95,8 +95,9 @@ def command(config: str | None, root: str, **options: Any) -> None:
     from closeknit.services.monitoring.logs import start_logging
 
     start_logging(options["verbosity"], as_json=options["log_format"] == "json")
-    file, where = ConfigFile(config) if config else None, config or "The default configuration"
-    first, node = _decode(file.content if file else b"", where), open_root(root)
+    file = ConfigFile(config, decode_agent_config) if config else None
+    where, node = config or "The default configuration", open_root(root)
+    first = file.settings if file else decode_agent_config(b"", where)[0]
     places = _options(node, options)
     plain = Agent(node, places, _link(options["node_name"], options["kubeconfig"]))
     agent = _from_cluster(plain, places, options) if options["config_namespace"] else plain
@@ -104,8 +105,9 @@ def command(config: str | None, root: str, **options: Any) -> None:
     agent.start(first, where)
     services = agent.services() | reporter_services(node, plain, options)
     if file:
-        reload = partial(file.follow, lambda content: agent.reload(_decode(content, where), where))
+        reload = partial(file.follow, lambda settings: agent.reload(settings, where))
         services["The configuration's watch"] = reload
+        plain.more_parts.append(file.status)
     run_daemon(services)
 
 
@@ -125,15 +127,6 @@ def _from_cluster(
         state_folder=places.cpu.state_folder,
     )
     return ClusterConfiguredAgent(agent, agent.link.cluster, options)
-
-
-def _decode(content: bytes, where: str) -> "AgentConfig":
-    from closeknit.formats.config.agent_config import decode_agent_config
-
-    config, warnings = decode_agent_config(content, where)
-    for warning in warnings:
-        log.warning("%s", warning)
-    return config
 
 
 def _options(root: "Root", given: dict[str, Any]) -> "AgentOptions":

@@ -107,17 +107,15 @@ def _from_cluster(flags: Mapping[str, Any]) -> dict[str, Service]:
 
 
 def _from_file(flags: Mapping[str, Any]) -> dict[str, Service]:
-    options, config = _options(flags), ConfigFile(flags["config-file"])
-    settings = _decode(config.content, config.name)
-    root = _root(flags)
+    options, config = _options(flags), ConfigFile(flags["config-file"], _decode)
+    settings, root = config.settings, _root(flags)
     policy = policy_on(root, discover_machine(root), settings, config.name)
     log.info("closeknit %s CPU policy", __version__)
     service = CpuPolicy(root, policy, options)
     monitor = Monitor(__version__, lambda: Parts(cpu=service))
     monitor.configure(settings.http_endpoint)
 
-    def reload(content: bytes) -> None:
-        new = _decode(content, config.name)
+    def reload(new: PolicySettings) -> None:
         service.reconfigure(new, config.name)
         monitor.configure(new.http_endpoint)
 
@@ -131,13 +129,11 @@ def _root(flags: Mapping[str, Any]) -> Root:
     return open_root(flags["host-root"] or flags["root"] or "/")
 
 
-def _decode(content: bytes, where: str) -> PolicySettings:
+def _decode(content: bytes, where: str) -> tuple[PolicySettings, list[str]]:
     settings, warnings = decode_policy(content, where)
-    for warning in warnings:
-        log.warning("%s", warning)
     if settings.classes and any(one.publish for one in settings.classes.classes.values()):
-        log.warning("%s: publishExtendedResource has no effect with -config-file.", where)
-    return settings
+        warnings.append(f"{where}: publishExtendedResource has no effect with -config-file.")
+    return settings, warnings
 
 
 def _options(flags: Mapping[str, Any]) -> PolicyOptions:

@@ -15,7 +15,7 @@ from closeknit.model.runtime import (
     RuntimeContainer,
     RuntimePod,
 )
-from closeknit.model.workload import NotPlacedError, Sharing, Workload
+from closeknit.model.workload import NotPlacedError, Placed, Sharing, Workload
 from closeknit.placement import decide
 from closeknit.placement.adopt import Adoption, Running, adopt
 from closeknit.placement.cpu_classes import is_about_class
@@ -42,17 +42,19 @@ class PolicyHandler:
         hints = (*reported, *self._hints.hints(container, workload.wishes))
         return replace(workload, hints=hints) if hints else workload
 
+    def _found(self, container: RuntimeContainer, record: Placed | None) -> Workload:
+        workload = workloads.found_running(self._books.ledger.policy, container, record)
+        if record and record.workload.gpus and not workload.gpus:  # it is privileged
+            return replace(workload, gpus=record.workload.gpus, hints=record.workload.hints)
+        return self._hinted(workload, container)
+
     async def synchronize(self, containers: Sequence[RuntimeContainer]) -> Updates:
         books = self._books
         if books.ledger.policy.settings.pod_resource_api:
             await self._pod_devices.refreshed()
         policy, remembered = books.ledger.policy, books.remembered or books.ledger.placed
         running = [
-            Running(
-                self._hinted(workloads.found_running(policy, one, remembered.get(one.id)), one),
-                one.cpus,
-                one.mems,
-            )
+            Running(self._found(one, remembered.get(one.id)), one.cpus, one.mems)
             for one in _latest_instances(containers)
         ]
         adoption, is_first = adopt(policy, running, remembered), books.remembered is not None
