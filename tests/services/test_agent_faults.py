@@ -14,6 +14,7 @@ from closeknit.formats.pods.manifests import read_pod
 from closeknit.host.status_socket import ask_status, serve_status
 from closeknit.model.devices import Choice
 from closeknit.model.errors import InputError
+from closeknit.model.idset import CpuSet
 from closeknit.services.agent.neighbour import CpuNeighbour
 from closeknit.standins.demo import manifest
 from closeknit.standins.node import Node
@@ -213,6 +214,15 @@ async def test_a_refused_change_shows_in_the_status_and_is_applied_when_it_fits(
         await node.delete("a")
         await said(node, "Applied the new")
         assert await problems() == []
+
+
+async def test_the_agent_never_makes_the_call_that_can_hang_containerd(node):
+    async with node, node.agent():
+        await node.until_served()
+        await run(node, "a", cpu="100m")
+        configure(node, policy=POLICY | {"availableResources": {"cpu": "cpuset:0,32,5"}})
+        await node.runtime.until(lambda: node.runtime.containers["a.main"].cpus == CpuSet.of([5]))
+        assert node.runtime.pushes == 0
 
 
 def published(node):

@@ -108,6 +108,24 @@ async def test_a_container_that_was_created_unseen_is_placed_when_it_starts(node
         assert len(node.cpus("b")) == min(cpus, 60)
 
 
+@pytest.mark.parametrize(
+    ("overlap", "nri", "pushes"),
+    [(True, b"", 0), (True, b"v0.12.0", 0), (True, b"v0.12.1", 1), (False, b"", 1)],
+)
+async def test_a_runtime_that_a_push_could_hang_is_updated_by_synchronize(
+    node, overlap, nri, pushes
+):
+    node.runtime.nri_version = nri
+    async with node.runtime, node.plugin():
+        await node.run("x", "B", 40, start=not overlap)
+        await node.run("y", "B", 0.1)
+        await node.runtime.start("x")
+        node.configure(availableResources={"cpu": "cpuset:0-50"})
+        await eventually(lambda: node.cpus("x") <= CpuSet.parse("1-50"))
+        assert node.runtime.pushes == pushes
+        assert len(await node.run("a", "G", 2)) == 2
+
+
 async def test_it_places_even_if_it_cannot_write_its_state(node):
     node.state.write_text("a file where the folder should be")
     async with node.runtime, node.plugin():

@@ -35,6 +35,7 @@ class Event(IntEnum):
 
 
 EVENT_MASK = sum(event.bit for event in Event)
+RARE_EVENT_MASK = 0x100  # PostUpdateContainer, for one who wants none: zero would mean all
 
 
 class State(IntEnum):

@@ -4,6 +4,8 @@ import asyncio
 import errno
 import logging
 import os
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from closeknit.model.nri_handler import NriHandler, Updates
@@ -12,6 +14,7 @@ from closeknit.nri import api
 from closeknit.nri.link import Link
 from closeknit.nri.session import TOPIC, Session, SynchronizeError
 from closeknit.nri.ttrpc import StatusError
+from closeknit.nri.visit import visit
 from closeknit.sockets import socket_address
 
 log = logging.getLogger(__name__)
@@ -20,12 +23,17 @@ _FIRST_RETRY_SECONDS = 0.005
 _LAST_RETRY_SECONDS = 0.2  # short, since containers start unpinned meanwhile
 _FAULT_PAUSE_SECONDS = 1.0  # each try makes the runtime list all that it has
 _STEADY_SECONDS = 1.0
+_IDLE_SECONDS = 0.5
 _ABSENT = (errno.ENOENT, errno.ECONNREFUSED)
 
 
 class NriPlugin:
-    def __init__(self, socket: Path, name: str, index: str, handler: NriHandler) -> None:
+    def __init__(
+        self, socket: Path, name: str, index: str, handler: NriHandler, always_visit: bool = False
+    ) -> None:
+        """Without `always_visit`, it also suits a runtime that serves only one connection."""
         self._socket, self._name, self._index, self._handler = socket, name, index, handler
+        self._always_visit = always_visit
         self._session: Session | None = None
         self.traffic = Traffic()
 
@@ -33,15 +41,31 @@ class NriPlugin:
     def synchronized(self) -> bool:
         return self._session is not None and self._session.synchronized
 
-    async def push(self, updates: Updates) -> set[str]:
-        """Update containers outside any event, and return the ids of those that failed.
+    async def until_idle(self) -> None:
+        while session := self._session:
+            if (left := session.activity.last_at + _IDLE_SECONDS - time.monotonic()) <= 0:
+                return
+            await asyncio.sleep(left)
+
+    async def deliver(self, collect: Callable[[], Updates]) -> set[str]:
+        """Update containers outside any event, and return the ids of those known to have failed.
 
         Raises ConnectionError if the outcome is unknown. A handler must not wait for this: the
         runtime holds the call back until the event is answered.
         """
-        if not (self._session and self._session.synchronized):
+        if not ((session := self._session) and session.synchronized):
             raise ConnectionError("not synchronized with the runtime")
-        return await self._session.pusher.push(updates)
+        self._always_visit |= session.activity.overlaps
+        if not (session.push_can_hang and self._always_visit):
+            return await session.pusher.push(collect())
+        try:
+            await visit(await self._connect(), self._name, self._index, session.outbox, collect)
+        except OSError as error:
+            if session.synchronized:
+                message = "Updates wait for the next event, since a second connection failed: %s"
+                log.warning(message, error.strerror or error, extra={"topic": "nri visit"})
+            raise ConnectionError(str(error)) from None
+        return set()
 
     async def run(self) -> None:
         clock, retry = asyncio.get_running_loop().time, _FIRST_RETRY_SECONDS
@@ -68,11 +92,13 @@ class NriPlugin:
             await asyncio.sleep(retry)
             retry = min(2 * retry, _LAST_RETRY_SECONDS)
 
-    async def _connect_and_serve(self) -> None:
+    async def _connect(self) -> Link:
         with socket_address(self._socket) as address:
             reader, writer = await asyncio.open_unix_connection(address)
-        link = Link(reader, writer, api.PLUGIN, api.RUNTIME)
-        self._session = Session(link, self._handler, self.traffic)
+        return Link(reader, writer, api.PLUGIN, api.RUNTIME)
+
+    async def _connect_and_serve(self) -> None:
+        self._session = Session(await self._connect(), self._handler, self.traffic)
         try:
             await self._session.run(self._name, self._index)
         finally:

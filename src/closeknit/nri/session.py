@@ -1,6 +1,7 @@
 """One connection's life: it registers, and turns the runtime's calls into a handler's."""
 
 import logging
+import re
 import time
 
 from closeknit.model import wording
@@ -9,6 +10,7 @@ from closeknit.model.runtime import RuntimeContainer
 from closeknit.model.traffic import Traffic
 from closeknit.model.workload import NotPlacedError
 from closeknit.nri import api, decode, encode
+from closeknit.nri.activity import Activity
 from closeknit.nri.api import Event
 from closeknit.nri.census import Census
 from closeknit.nri.link import Link
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 
 TOPIC = "nri"
 _REGISTER_SECONDS = 10.0
+_SAFE_PUSH_VERSION = (0, 12, 1)
 _REFUSABLE = ("CreateContainer", "UpdateContainer")
 
 
@@ -32,9 +35,11 @@ class Session:
     def __init__(self, link: Link, handler: NriHandler, traffic: Traffic) -> None:
         self._link, self._handler, self._traffic = link, handler, traffic
         self._census = Census()
-        self._outbox = Outbox()
+        self.outbox = Outbox()
         self._runtime = "the runtime"
-        self.pusher = Pusher(link, self._outbox)
+        self.pusher = Pusher(link, self.outbox)
+        self.activity = Activity()
+        self.push_can_hang = True  # see visit.py
         self.synchronized = False
 
     async def run(self, name: str, index: str) -> None:
@@ -80,9 +85,11 @@ class Session:
             return await self._synchronize(payload)
         if method == "StateChange":
             change = pb.StateChangeRequest.FromString(payload)
+            self.activity.note(change.event, change.container.id, time.monotonic())
             self._notify(change.event, change)
             return b""
         event, request = Event[method], pb.EventRequest.FromString(payload)
+        self.activity.note(event, request.container.id, time.monotonic())
         if event is Event.CreateContainer:
             return await self._create(_container(request))
         if event is Event.UpdateContainer:
@@ -97,6 +104,8 @@ class Session:
         request = pb.ConfigureRequest.FromString(payload)
         if request.runtime_name:
             self._runtime = decode.text(b"%s %s" % (request.runtime_name, request.runtime_version))
+        if version := re.match(rb"v?(\d{1,4})\.(\d{1,4})\.(\d{1,4})", request.nri_version):
+            self.push_can_hang = tuple(map(int, version.groups())) < _SAFE_PUSH_VERSION
         return reply
 
     async def _synchronize(self, payload: bytes) -> bytes:
@@ -104,7 +113,7 @@ class Session:
             return pb.SynchronizeResponse(more=True).SerializeToString()
         containers = self._census.take()
         updates = await self._handler.synchronize(containers)
-        reply = self._outbox.reply(updates, pb.SynchronizeResponse.UPDATES_FIELD_NUMBER)
+        reply = self.outbox.reply(updates, pb.SynchronizeResponse.UPDATES_FIELD_NUMBER)
         self.synchronized = True
         self._traffic.connected()
         found, news = wording.count(len(containers), "container"), {"topic": TOPIC, "repeat": True}
@@ -116,7 +125,7 @@ class Session:
         if container.id in updates:  # the runtime would fail the creation
             updates = {key: pinning for key, pinning in updates.items() if key != container.id}
         head = pb.CreateResponse(adjustment=encode.adjustment(adjustment)).SerializeToString()
-        return self._outbox.reply(updates, pb.CreateResponse.UPDATES_FIELD_NUMBER, head)
+        return self.outbox.reply(updates, pb.CreateResponse.UPDATES_FIELD_NUMBER, head)
 
     async def _update(self, request: pb.EventRequest) -> bytes:
         container = _container(request)
@@ -126,7 +135,7 @@ class Session:
         return self._reply(updates)
 
     def _reply(self, updates: Updates) -> bytes:
-        return self._outbox.reply(updates, pb.UpdateList.UPDATES_FIELD_NUMBER)
+        return self.outbox.reply(updates, pb.UpdateList.UPDATES_FIELD_NUMBER)
 
     def _notify(self, event: int, request: pb.EventRequest | pb.StateChangeRequest) -> None:
         match event:

@@ -33,7 +33,13 @@ class Runtime:
     `per_event` gives each event its own method, as NRI 0.12 does.
     """
 
-    def __init__(self, socket: Path, per_event: bool = False, piece: int = MAX_PAYLOAD) -> None:
+    def __init__(
+        self,
+        socket: Path,
+        per_event: bool = False,
+        piece: int = MAX_PAYLOAD,
+        nri_version: bytes = b"",
+    ) -> None:
         self._socket, self._per_event, self._piece_bytes = socket, per_event, piece
         self._server: asyncio.Server | None = None
         self._connections: set[asyncio.Task[None]] = set()
@@ -46,6 +52,8 @@ class Runtime:
         self.containers: dict[str, RuntimeContainer] = {}  # with their current settings
         self.added_mounts: dict[str, list[BindMount]] = {}
         self.updated: list[str] = []  # a container's id for each update applied
+        self.pushes = 0  # calls of UpdateContainers
+        self.nri_version = nri_version
         self.failing: set[str] = set()  # containers that cannot be updated
 
     async def __aenter__(self) -> Self:
@@ -196,10 +204,11 @@ class Runtime:
         async def answer(method: str, payload: bytes) -> bytes:
             if method == "RegisterPlugin":
                 request = pb.RegisterRequest.FromString(payload)
-                self.plugin = f"{request.index}-{request.name}"
+                self.plugin = self.plugin if self._link else f"{request.index}-{request.name}"
                 registered.set()
                 return b""
             async with self._lock:
+                self.pushes += 1
                 failed = self._apply(pb.UpdateList.FromString(payload).updates)
             return pb.UpdateList(updates=failed).SerializeToString()
 
@@ -213,16 +222,19 @@ class Runtime:
 
     async def _welcome(self, link: Link, registered: asyncio.Event) -> None:
         await registered.wait()
-        request = pb.ConfigureRequest(runtime_name=b"containerd", runtime_version=b"stand-in")
+        request = pb.ConfigureRequest(
+            runtime_name=b"containerd", runtime_version=b"stand-in", nri_version=self.nri_version
+        )
         answer = await link.call("Configure", request.SerializeToString(), _CALL_SECONDS)
         async with self._lock:
-            self._events = pb.ConfigureResponse.FromString(answer).events
+            events = pb.ConfigureResponse.FromString(answer).events
             for piece in self._pieces():
                 answer = await link.call("Synchronize", piece.SerializeToString(), _CALL_SECONDS)
                 reply = pb.SynchronizeResponse.FromString(answer)
                 if piece.more and (reply.updates or not reply.more):
                     raise ConnectionError("a wrong answer to a partial Synchronize")
-            self._link = link
+            if events & Event.CreateContainer.bit:  # any other plugin is only synchronized
+                self._link, self._events = link, events
             self._apply(reply.updates)
 
     def _pieces(self) -> Iterator[pb.SynchronizeRequest]:

@@ -1,6 +1,7 @@
 """What goes wrong on a node. Each lasts for a `with` block, and is then mended."""
 
 import json
+import os
 import random
 from contextlib import contextmanager
 
@@ -11,18 +12,26 @@ BROKEN = [
     json.dumps(CONFIG | {"gpu": {"sharedDevNum": "many"}}),
     json.dumps(CONFIG | {"cpuPolicy": {"reservedResources": {"cpu": "cpuset:900"}}}),
 ]
-# Mounted read-only first, since only a new mount reaches the agent's namespace.
-_READ_ONLY = 'view=$(mktemp -d -p /run); mount -Bo ro "$0" $view; mount -B $view "$0"; umount $view'
+# A remount would not reach the agent's namespace, as a new mount does.
+_READ_ONLY = """
+view=$(mktemp -d -p /run)
+mount --bind -o ro --make-private "$0" "$view"
+mount --bind "$view" "$0"
+umount "$view"
+"""
 
 
 @contextmanager
-def _read_only(stage: Stage, *folders: object):
-    for folder in folders:
-        stage.lab.exec("sh", "-ec", _READ_ONLY, folder)
+def _read_only(stage: Stage, *folders: str):
+    """The paths are the agent's."""
+    outer = [f"{stage.node.root}{path}" if path.startswith("/sys") else path for path in folders]
+    for folder, place in zip(folders, outer, strict=True):
+        stage.lab.exec("sh", "-ec", _READ_ONLY, place)
+        assert not os.access(stage.lab.outside(f"/proc/{stage.agent.pid}/root{folder}"), os.W_OK)
     try:
         yield
     finally:
-        stage.lab.exec("umount", "--lazy", *folders)
+        stage.lab.exec("umount", "--lazy", *outer)
 
 
 @contextmanager
@@ -65,7 +74,7 @@ def state_folders_turn_read_only(stage: Stage, _: random.Random):
 
 
 def sysfs_refuses_writes(stage: Stage, _: random.Random):
-    return _read_only(stage, stage.node.root / "sys/devices/system/cpu/cpufreq")
+    return _read_only(stage, "/sys/devices/system/cpu/cpufreq")
 
 
 @contextmanager

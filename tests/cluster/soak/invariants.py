@@ -98,8 +98,10 @@ class Invariants:
 
     def _unsettled(self) -> Iterator[str]:
         for pod in self._lab.get("pods")["items"]:
-            if pod["status"]["phase"] == "Pending" or "deletionTimestamp" in pod["metadata"]:
-                yield f"{pod['metadata']['name']} is on its way: {pod['status']}"
+            about, status = pod["metadata"], pod["status"]
+            if status["phase"] == "Pending" or "deletionTimestamp" in about:
+                states = [one["state"] for one in status.get("containerStatuses", ())]
+                yield f"{about['name']} is on its way: {states}"
         if not OFFER.items() <= (offered := self._lab.allocatable()).items():
             yield f"the node offers {offered}"
 

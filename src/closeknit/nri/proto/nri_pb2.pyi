@@ -223,12 +223,14 @@ class RegisterRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., index: _Optional[str] = ...) -> None: ...
 
 class ConfigureRequest(_message.Message):
-    __slots__ = ("runtime_name", "runtime_version")
+    __slots__ = ("runtime_name", "runtime_version", "nri_version")
     RUNTIME_NAME_FIELD_NUMBER: _ClassVar[int]
     RUNTIME_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NRI_VERSION_FIELD_NUMBER: _ClassVar[int]
     runtime_name: bytes
     runtime_version: bytes
-    def __init__(self, runtime_name: _Optional[bytes] = ..., runtime_version: _Optional[bytes] = ...) -> None: ...
+    nri_version: bytes
+    def __init__(self, runtime_name: _Optional[bytes] = ..., runtime_version: _Optional[bytes] = ..., nri_version: _Optional[bytes] = ...) -> None: ...
 
 class ConfigureResponse(_message.Message):
     __slots__ = ("events",)

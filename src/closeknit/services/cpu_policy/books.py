@@ -33,7 +33,7 @@ class Books:
         # Until the runtime has said what runs, the journal is all that is known.
         self.remembered: dict[str, Placed] | None = self.journal.load()
 
-    def commit(self, new: Ledger) -> None:
+    def commit(self, new: Ledger, *, hurry: bool = True) -> None:
         """The journal has it before this returns; the rest follows."""
         old, self.ledger = self.ledger, new
         if new is old:
@@ -47,7 +47,7 @@ class Books:
         ]
         changed = [new.placed[id_] for id_ in ids if new.placed[id_] is not old.placed.get(id_)]
         self.journal.append(changed, gone)
-        self.courier.check(ids)
+        self.courier.check(ids, hurry=hurry)
         for container_id in ids:
             self.files.update(container_id, exported(new, new.placed[container_id]))
         for container_id in gone:
@@ -89,7 +89,8 @@ class Books:
     def hold(self, workload: Workload) -> None:
         if self.ledger.earlier_instance(workload) in (None, workload.id):
             self.holds[workload.id] = workload
-            self.commit(holds.hold(self.ledger, workload))
+            # The others need not leave its CPUs before the reply that creates it.
+            self.commit(holds.hold(self.ledger, workload), hurry=False)
 
     def release(self, ids: Sequence[str]) -> None:
         """Of containers or of holds."""

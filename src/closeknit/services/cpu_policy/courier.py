@@ -6,19 +6,16 @@ sent to a container before it ran is sent again once it does.
 """
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from closeknit.model.nri_handler import Updates
 from closeknit.model.runtime import Pinning, RuntimeContainer
+from closeknit.nri.plugin import NriPlugin
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.pinning import difference, pinning_of
 
-log = logging.getLogger(__name__)
-
 _UNKNOWN = Pinning()
-# Unasked updates can deadlock older runtimes that are busy, so a burst of events passes first.
-_PATIENCE_SECONDS = 0.2
+_RETRY_SECONDS = 2.0
 
 
 class Courier:
@@ -65,9 +62,10 @@ class Courier:
             if seen != wanted:
                 self.check([container.id])
 
-    def check(self, container_ids: Iterable[str]) -> None:
+    def check(self, container_ids: Iterable[str], *, hurry: bool = True) -> None:
         self._due.update(container_ids)
-        self._wake.set()
+        if hurry:
+            self._wake.set()
 
     def doubt(self, container_ids: Iterable[str]) -> None:
         """Send these all of their settings with the next update."""
@@ -79,34 +77,48 @@ class Courier:
         self._told.pop(container_id, None)
         self._unstarted.pop(container_id, None)
 
-    def collect(self) -> dict[str, Pinning]:
-        """Return what is due, which the caller must deliver."""
-        ledger, updates = self._ledger(), {}
+    def _changes(self) -> Iterator[tuple[str, Pinning, Pinning]]:
+        ledger = self._ledger()
         for container_id in self._due:
             if placed := ledger.placed.get(container_id):
                 wanted = pinning_of(ledger, placed)
                 if change := difference(ledger, self._told.get(container_id, _UNKNOWN), wanted):
-                    updates[container_id], self._told[container_id] = change, wanted
+                    yield container_id, change, wanted
+
+    def collect(self) -> dict[str, Pinning]:
+        """Return what is due, which the caller must deliver."""
+        updates = {}
+        for container_id, change, wanted in self._changes():
+            updates[container_id], self._told[container_id] = change, wanted
         self._unstarted |= dict.fromkeys(updates.keys() & self._unstarted.keys(), True)
         self._due.clear()
         return updates
 
-    async def run(self, push: Callable[[Updates], Awaitable[set[str]]]) -> None:
+    async def run(self, plugin: NriPlugin) -> None:
         while True:
             await self._wake.wait()
-            await asyncio.sleep(_PATIENCE_SECONDS)
+            await plugin.until_idle()  # in a burst of events, a reply takes them along
             self._wake.clear()
-            if not (updates := self.collect()):
-                continue
-            sent = {container_id: self._told[container_id] for container_id in updates}
-            try:
-                failed = await push(updates)
-            except ConnectionError:
-                failed = set(updates)  # the next reply, or Synchronize, puts it right
-            self.doubt(failed)
-            # A reply that went out meanwhile may have been applied first, and so been undone.
-            if overtaken := [
-                id_ for id_ in sent.keys() - failed if self._told.get(id_) is not sent[id_]
-            ]:
-                self.doubt(overtaken)
-                self._wake.set()
+            if any(self._changes()):
+                await self._deliver(plugin)
+
+    async def _deliver(self, plugin: NriPlugin) -> None:
+        sent: dict[str, Pinning] = {}
+
+        def collect() -> Updates:
+            updates = self.collect()
+            sent.update((container_id, self._told[container_id]) for container_id in updates)
+            return updates
+
+        try:
+            failed = await plugin.deliver(collect)
+        except ConnectionError:
+            self.doubt(sent)
+            await asyncio.sleep(_RETRY_SECONDS)
+            self._wake.set()
+            return
+        self.doubt(failed)  # for the next reply
+        # A reply that went out meanwhile may have been applied first, and so been undone.
+        if overtaken := [i for i in sent.keys() - failed if self._told.get(i) is not sent[i]]:
+            self.doubt(overtaken)
+            self._wake.set()

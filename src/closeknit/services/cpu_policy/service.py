@@ -30,6 +30,7 @@ class PolicyOptions(Struct, frozen=True, kw_only=True):
     plugin_index: str
     state_folder: Path
     pod_resources_socket: Path
+    always_visit: bool = False  # see NriPlugin
 
 
 class CpuPolicy:
@@ -42,7 +43,11 @@ class CpuPolicy:
             self.books, HintReader(root, policy.machine), self._pod_devices
         )
         self.plugin = NriPlugin(
-            options.nri_socket, options.plugin_name, options.plugin_index, self._handler
+            options.nri_socket,
+            options.plugin_name,
+            options.plugin_index,
+            self._handler,
+            options.always_visit,
         )
         rivals.notice_state_files(root.look())
         _describe(policy)
@@ -50,7 +55,7 @@ class CpuPolicy:
     def services(self) -> dict[str, Service]:
         return {
             "The NRI connection": self._answer_runtime,
-            "The sender of updates": partial(self.books.courier.run, self.plugin.push),
+            "The sender of updates": partial(self.books.courier.run, self.plugin),
             "The journal": self._keep_journal,
             "The writer of resources.sh": self.books.files.run,
             "The writer of CPU classes": self.tuner.run,
