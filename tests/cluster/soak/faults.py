@@ -5,7 +5,9 @@ import os
 import random
 from contextlib import contextmanager
 
-from tests.cluster.soak.stage import CONFIG, GPUS, STATE_FOLDERS, Stage
+import pytest
+
+from tests.cluster.soak.stage import CONFIG, GPUS, STATE_BYTES, STATE_FOLDERS, Stage
 
 BROKEN = [
     "gpu: {sharedDevNum: 4\n",
@@ -64,7 +66,9 @@ def gpus_vanish(stage: Stage, chance: random.Random):
 @contextmanager
 def state_folders_fill_up(stage: Stage, _: random.Random):
     fillers = [f"{folder}/filler" for folder in STATE_FOLDERS]
-    stage.lab.exec("sh", "-c", 'for to; do cat /dev/zero >"$to"; done; :', "fill", *fillers)
+    for filler in fillers:
+        with pytest.raises(OSError, match="No space left"):
+            stage.lab.outside(filler).write_bytes(bytes(2 * STATE_BYTES))
     yield
     stage.lab.exec("rm", *fillers)
 

@@ -18,6 +18,7 @@ I915, TILES = "gpu.intel.com/i915", "gpu.intel.com/tiles"
 CPUS = range(32)
 GPUS = [gpu(card, device=0x0BD5, gts=2, lmem_gib=16, numa_node=card // 2) for card in range(4)]
 CPU_STATE, GPU_STATE = STATE_FOLDERS = "/var/lib/nri-resource-policy", f"{PLUGIN_DIR}/closeknit"
+STATE_BYTES = 4 << 20
 ORIGINAL_KHZ, SLOW_KHZ, FAST_KHZ = 3_800_000, 2_000_000, 3_500_000
 OFFER = {I915: 16, TILES: 8}
 CONFIG = {
@@ -40,7 +41,16 @@ class Stage:
         self.node.plug(*GPUS)
         lab.restart_kubelet(sysfs=self.node.root)
         for state in STATE_FOLDERS:  # small enough to fill
-            lab.exec("mount", "--mkdir", "-t", "tmpfs", "-o", "size=4m,mode=700", "tmpfs", state)
+            lab.exec(
+                "mount",
+                "--mkdir",
+                "-t",
+                "tmpfs",
+                "-o",
+                f"size={STATE_BYTES},mode=700",
+                "tmpfs",
+                state,
+            )
         lab.kubectl("apply", "-f", "examples/gpu-rbac.yaml")
         self._kubeconfig = lab.kubeconfig_for("kube-system", "closeknit-gpu", folder)
         self._config = folder / "config/agent.yaml"
