@@ -19,6 +19,7 @@ cpuPolicy:
 reporter:
   enabled: false  # implied by scheduler.enabled
   kubeletConfigDirs: []  # folders outside hostPaths.kubelet that hold the kubelet's configuration
+  hiddenKubeletDirs: [pods, plugins]  # each must exist on every node; add pki where it does
 
 agent:
   privileged: false  # only to open devices: a GPU's memory size, and Priority Core Turbo

@@ -321,6 +321,9 @@ def test_every_feature_at_once_and_what_is_left_of_them(lab, machine, release):
     release.wait("deployment/closeknit-scheduler")
     pod = lab.run_pod({I915: 1, "cpu": "2", "memory": "64Mi"}, schedulerName="closeknit")
     assert "EXCLUSIVE_CPUS" in pod.exec("cat", "/.nri-resource-policy/resources.sh")
+    listing = "import os; print(os.listdir('/host/var/lib/kubelet/pods'))"
+    agent = "exec", "daemonset/closeknit-agent", "--"
+    assert release.kubectl(*agent, "python3", "-c", listing).strip() == "[]"
     assert_untroubled(release)
 
     policies = f"/apis/config.nri/v1alpha1/namespaces/{NAMESPACE}/topologyawarepolicies"

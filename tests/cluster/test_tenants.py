@@ -4,7 +4,15 @@ import json
 
 from tests.cluster.harness.pod import manifest
 from tests.cluster.harness.waiting import wait_for
-from tests.cluster.test_nri_policy import CLOSEKNIT, OTHER, RESERVED, SYNCHRONIZED, TWO_CPUS, cpus
+from tests.cluster.test_nri_policy import (
+    CLOSEKNIT,
+    OTHER,
+    RESERVED,
+    SYNCHRONIZED,
+    TWO_CPUS,
+    cpus,
+    wait_cpus,
+)
 from tests.support.placement import annotations
 
 WISHES = annotations({"prefer-reserved-cpus/pod": "true", "cpu.preserve/container.c0": "true"})
@@ -31,4 +39,7 @@ def test_only_an_allowed_namespace_gets_the_reserved_cpus(lab, tmp_path):
 
     allow("def*")
     wait_for("the reload", policy.log, lambda log: "Applied the new" in log)
-    assert cpus(run("allowed")) == RESERVED
+    allowed = run("allowed")
+    assert cpus(allowed) == RESERVED
+    allow("monitoring")
+    wait_cpus(allowed, OTHER)

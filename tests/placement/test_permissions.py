@@ -153,6 +153,26 @@ def test_running_isolated_cpus_stay_until_the_container_is_created_again():
     assert cpus_of(decide.admit(ledger, ledger.placed["a"].workload), "a") == "1"
 
 
+@pytest.mark.parametrize("name", ["prefer-reserved-cpus", "cpu.preserve"])
+def test_a_new_limit_moves_a_running_container(name):
+    before = node_with(OPEN, "shop", {name: "true"})
+    running = Running(before.placed["a"].workload, CpuSet.parse("0,4"))
+    for after in (reconfigure(before, LIMITED), adopt(LIMITED, [running], before.placed)):
+        [note] = placement_of(after.ledger, "a").unmet
+        assert (got(after.ledger), "denied" in note) == (USUAL, True)
+
+
+def test_filling_the_node_does_not_lend_the_reserved_cpus():
+    full = node_with(LIMITED, "shop", cpu=4)
+    ours, theirs = (
+        replace(container(LIMITED, namespace, resources={}), id="b", name="b")
+        for namespace in ("team-a", "shop")
+    )
+    assert cpus_of(admitted(full, ours), "b") == "0,4"
+    with pytest.raises(NotPlacedError, match=r"shop is not in allowedNamespaces\.reservedCPUs"):
+        admitted(full, theirs)
+
+
 def test_the_limits_reach_the_scheduler():
     settings = policy_with(LIMITS | {"preservedCPUs": []}).settings
     there = decode_setup(encode_setup(NodeSetup(machine=MACHINE, cpu_policy=settings)), "n")

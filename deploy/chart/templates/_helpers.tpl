@@ -148,5 +148,10 @@ volumeMounts:
   {{- range (include "closeknit.hostFolders" . | fromYaml).folders }}
   - {name: {{ .name }}, mountPath: {{ .at | default (print "/host" .path) | quote }}, readOnly: {{ not .write }}{{ if not .write }}, recursiveReadOnly: IfPossible{{ end }}}
   {{- end }}
+  {{- if (include "closeknit.features" . | fromYaml).report }}
+  {{- range .Values.reporter.hiddenKubeletDirs }}
+  - {name: nothing, mountPath: "/host{{ $.Values.hostPaths.kubelet }}/{{ . }}", readOnly: true}
+  {{- end }}
+  {{- end }}
   {{- with .Values.agent.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}

@@ -93,6 +93,9 @@ spec:
       volumes:
         - {name: config, configMap: {name: {{ include "closeknit.name" . }}-agent}}
         - {name: run, emptyDir: {}}
+        {{- if and $on.report .Values.reporter.hiddenKubeletDirs }}
+        - {name: nothing, emptyDir: {}}
+        {{- end }}
         {{- range (include "closeknit.hostFolders" . | fromYaml).folders }}
         - {name: {{ .name }}, hostPath: {path: {{ quote .path }}, type: Directory{{ if .create }}OrCreate{{ end }}}}
         {{- end }}

@@ -93,12 +93,14 @@ class Field:
     def flag(self) -> bool:
         if isinstance(self.value, bool):
             return self.value
+        if isinstance(self.value, dict | list):
+            return self._of(bool, False, "Write one of the two")
         if (word := self.text().lower()) not in _TRUE + _FALSE and self.given:
             raise self.error(f"{shown(self.text())} is not true or false", "Write one of the two")
         return word in _TRUE
 
     def integer(self, lowest: int, highest: int) -> int:
-        text = self.text()
+        text = str(self.value).lower() if isinstance(self.value, bool) else self.text()
         match = re.fullmatch(r"([-+]?[0-9]{1,20})(\.0+)?", text)  # kubectl takes 4.0 for 4 too
         if not match or not lowest <= int(match[1]) <= highest:
             cure = f"Give a whole number from {lowest} to {highest}"

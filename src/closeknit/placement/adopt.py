@@ -18,6 +18,7 @@ from closeknit.placement import reasons, zones
 from closeknit.placement.cpu_classes import class_of, is_about_class, unmet_class
 from closeknit.placement.demand import Demand, demand_of
 from closeknit.placement.ledger import Ledger
+from closeknit.placement.permissions import may_keep
 from closeknit.placement.pinning import visible_cpus
 from closeknit.placement.place import place, place_at_root, relieve
 from closeknit.placement.policy import Policy
@@ -123,6 +124,8 @@ def _claim(
     demand = demand_of(policy, workload)
     if record:
         had = record.placement
+        if not may_keep(policy, workload.namespace, had.sharing):
+            return None, False
         own = visible_cpus(policy, workload, had.exclusive)
         # The record is written before the reply, which may never have arrived.
         if not one.cpus or not had.exclusive or own <= one.cpus or not _could_be_own(one, demand):

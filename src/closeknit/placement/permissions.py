@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from closeknit.model.policy import covers
 from closeknit.model.wishes import Wishes
-from closeknit.model.workload import Workload
+from closeknit.model.workload import Sharing, Workload
 from closeknit.placement.policy import Policy
 
 
@@ -33,6 +33,12 @@ def may_preserve(policy: Policy, namespace: str) -> bool:
         and may_use_isolated(policy, namespace)
         and all(covers(globs, namespace) for globs in allowed.cpu_classes.values())
     )
+
+
+def may_keep(policy: Policy, namespace: str, sharing: Sharing) -> bool:
+    if sharing is Sharing.RESERVED:
+        return may_use_reserved(policy, namespace)
+    return sharing is not Sharing.PRESERVED or may_preserve(policy, namespace)
 
 
 def not_listed(key: str, namespace: str) -> str:

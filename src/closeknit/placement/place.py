@@ -11,6 +11,7 @@ from closeknit.placement.demand import Anchor, Demand, anchor_of, hinted_cpus, m
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.locality import is_local
 from closeknit.placement.memory_map import ORDINARY
+from closeknit.placement.permissions import may_use_reserved
 from closeknit.placement.picking import Picker
 from closeknit.placement.ranking import Option, Ranker
 from closeknit.placement.steering import steer
@@ -46,7 +47,9 @@ def place(
         if settled := _settle(ledger, workload, demand, placement, before):
             return relieve(settled, workload.title)
         unfit[option.pool] = "too little memory within its strict hints"
-    if not (demand.exclusive or demand.millicores or anchor_of(workload) is Anchor.FIXED):
+    may_borrow = may_use_reserved(ledger.policy, workload.namespace)
+    is_modest = not (demand.exclusive or demand.millicores or anchor_of(workload) is Anchor.FIXED)
+    if is_modest and may_borrow:
         return place_at_root(
             ledger, workload, demand, "No shared CPU is left, so it borrows the reserved ones."
         )

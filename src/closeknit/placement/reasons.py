@@ -10,7 +10,12 @@ from closeknit.model.workload import Placement, Sharing, Workload
 from closeknit.placement.cpu_classes import unmet_class
 from closeknit.placement.demand import Demand, hinted_cpus, leading_hints
 from closeknit.placement.ledger import Ledger
-from closeknit.placement.permissions import denied_cpus, may_use_isolated, not_listed
+from closeknit.placement.permissions import (
+    denied_cpus,
+    may_use_isolated,
+    may_use_reserved,
+    not_listed,
+)
 from closeknit.placement.policy import Policy
 from closeknit.placement.pools import Pool
 from closeknit.placement.ranking import SHORTCOMINGS, Option, Rank
@@ -105,6 +110,8 @@ def why_not(ledger: Ledger, workload: Workload, demand: Demand) -> str:
         free = (policy.isolated.bits & ~ledger.taken).bit_count()
         if free < demand.exclusive:
             return f"it requires {asked} that are isolated CPUs, and {free} are free"
+    if not (demand.exclusive or ledger.free or may_use_reserved(policy, workload.namespace)):
+        return f"no shared CPU is left, and {not_listed('reservedCPUs', workload.namespace)}"
     if demand.millicores:
         shared = f"{demand.millicores}m of shared CPU"
         asked = f"{asked} and {shared}" if demand.exclusive else shared

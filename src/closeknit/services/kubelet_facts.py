@@ -80,6 +80,7 @@ def without_departed(
     held = state.assignments
     # A copied root may have only some of the pods' folders, so they count on a live node alone.
     with_folder = pod_folders.read_pod_uids(layout.folder) if report or layout.flags else None
+    with_folder = with_folder or frozenset(alive) or None  # the chart hides those folders
     if report:
         active = match_pods(held, report.pods, names, with_folder)
     else:

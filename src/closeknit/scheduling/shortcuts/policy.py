@@ -70,6 +70,8 @@ class PolicyShortcut:
                     return None if sums.has_isolated else turn.refusal
                 if spare < demand.exclusive + turn.padding or (demand.exclusive and sums.has_fixed):
                     return None
+            elif not free:  # whether it may borrow the reserved CPUs goes by its namespace
+                return None
             if not turn.is_init:
                 taken = demand.exclusive + turn.padding
                 free, in_cores, millicores, is_shared = (
