@@ -54,8 +54,6 @@ def test_every_option_is_explained_with_its_default_choices_and_variable(name):
 
 @every_command
 def test_every_command_has_examples_that_parse(name):
-    if name == "closeknit agent":
-        pytest.xfail("has none yet")
     assert "\nExamples:\n" in help_of(name)
     for example in EVERY_COMMAND[name].examples:
         _, command, *words = shlex.split(example.partition(">")[0])

@@ -10,7 +10,13 @@ import click
 
 from closeknit import __version__
 from closeknit.cli.common import Command, root_option
-from closeknit.cli.options.daemon import http_option, kubeconfig_option, log_format_option
+from closeknit.cli.options.daemon import (
+    DAEMON_STATUSES,
+    http_option,
+    kubeconfig_option,
+    log_format_option,
+)
+from closeknit.cli.options.label_variables import LABEL_VARIABLES, label_settings
 from closeknit.cli.options.report import report_options, reporter_services
 from closeknit.model import node_paths
 from closeknit.model.errors import InputError
@@ -24,21 +30,32 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _path_option(name: str, usual: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _path_option(
+    name: str, what: str, usual: str
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return click.option(
         name,
-        type=click.Path(readable=False),
-        metavar="PATH",
-        help=f"By default {usual} in the root.",
+        metavar="DIR" if name.endswith("-dir") else "PATH",
+        help=f"{what}. By default {usual} in the root.",
     )
 
 
-@click.command("agent", cls=Command)
+@click.command(
+    "agent",
+    cls=Command,
+    variables=LABEL_VARIABLES,
+    statuses=DAEMON_STATUSES,
+    examples=[
+        "closeknit agent --config agent.yaml --node-name worker-1 --kubeconfig admin.conf",
+        "closeknit agent --root /host --http :8891 --log-format json",
+    ],
+)
 @click.option(
     "--config",
     type=click.Path(readable=False),
     metavar="FILE",
-    help="Reloaded when it changes. Without it, GPUs are offered and CPUs are left alone.",
+    help="The configuration, reloaded when it changes. Without it, GPUs are offered and CPUs "
+    "are left alone.",
 )
 @click.option(
     "--config-namespace",
@@ -58,25 +75,35 @@ def _path_option(name: str, usual: str) -> Callable[[Callable[..., None]], Calla
     envvar="NODE_NAME",
     show_envvar=True,
     metavar="NAME",
-    help="Without it, no cluster is asked.",
+    help="This node's name. Without it, no cluster is asked.",
 )
 @kubeconfig_option
 @http_option
 @log_format_option
 @click.option(
-    "-v", "--verbosity", type=int, default=0, metavar="N", help="From 2, log each allocation too."
+    "-v",
+    "--verbosity",
+    type=int,
+    default=0,
+    show_default=True,
+    metavar="N",
+    help="From 2, log each allocation too.",
 )
 @report_options
-@_path_option("--device-plugin-dir", node_paths.DEVICE_PLUGIN_DIR)
 @_path_option(
-    "--pod-resources-socket", f"{node_paths.KUBELET_DIR}/{node_paths.POD_RESOURCES_SOCKET}"
+    "--device-plugin-dir", "The kubelet's sockets for plugins", node_paths.DEVICE_PLUGIN_DIR
 )
-@_path_option("--cdi-dir", f"{node_paths.CDI_DIR} (if it is there; empty for none)")
-@_path_option("--feature-file", node_paths.FEATURE_FILE)
-@_path_option("--nri-socket", node_paths.NRI_SOCKET)
-@_path_option("--state-dir", node_paths.POLICY_STATE_DIR)
-@_path_option("--gpu-state-dir", node_paths.GPU_STATE_DIR)
-@_path_option("--status-socket", node_paths.STATUS_SOCKET)
+@_path_option(
+    "--pod-resources-socket",
+    "The kubelet's PodResources API",
+    f"{node_paths.KUBELET_DIR}/{node_paths.POD_RESOURCES_SOCKET}",
+)
+@_path_option("--cdi-dir", "CDI specs, if the folder is there; empty for none", node_paths.CDI_DIR)
+@_path_option("--feature-file", "NFD's file of labels", node_paths.FEATURE_FILE)
+@_path_option("--nri-socket", "The runtime's NRI socket", node_paths.NRI_SOCKET)
+@_path_option("--state-dir", "The CPU policy's state", node_paths.POLICY_STATE_DIR)
+@_path_option("--gpu-state-dir", "The GPU plugin's state", node_paths.GPU_STATE_DIR)
+@_path_option("--status-socket", "Where `closeknit status` asks", node_paths.STATUS_SOCKET)
 @click.option(
     "--nri-plugin-index",
     type=click.IntRange(0, 99),
@@ -130,7 +157,6 @@ def _from_cluster(
 
 
 def _options(root: "Root", given: dict[str, Any]) -> "AgentOptions":
-    from closeknit.cli.options.label_variables import label_settings
     from closeknit.services.agent.agent import AgentOptions
     from closeknit.services.cpu_policy.service import PolicyOptions
     from closeknit.services.gpu.paths import plugin_paths
