@@ -167,10 +167,7 @@ def unpacked(tmp_path_factory):
     """Unpacked on a Mac, and each text file saved again on Windows."""
     tree = unpack(released_snapshot(1))
     for number, (path, content) in enumerate(sorted(tree.contents.items())):
-        if (
-            "/scaling_" not in path
-        ):  # doctor reads back the settings byte for byte, as a daemon does
-            tree.add_file(path, (notepad, powershell)[number % 2](content.decode()))
+        tree.add_file(path, (notepad, powershell)[number % 2](content.decode()))
     for folder in ("", "/sys", "/sys/class/drm", "/dev/dri", "/var/lib/kubelet/config.d"):
         for name in ("._card0", "._a.conf", ".DS_Store"):
             tree.add_file(f"{folder}/{name}", b"\0\5\x16\7\xff")

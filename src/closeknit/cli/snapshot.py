@@ -21,9 +21,9 @@ from closeknit.model.node_paths import KubeletPaths
 def command(file: str, root: str, paths: KubeletPaths) -> None:
     """Pack this node into FILE, for --root to open elsewhere.
 
-    FILE ends in .tar, .tar.gz or .tar.xz, and is replaced if it exists. It holds the hardware,
-    the kubelet's settings and devices, and what each pod was given, with the pod's name. It holds
-    no serial numbers, secrets or environments.
+    FILE ends in .tar, .tar.gz or .tar.xz, and is replaced if it exists, unless a newer closeknit
+    wrote it. It holds the hardware, the kubelet's settings and devices, and what each pod was
+    given, with the pod's name. It holds no serial numbers, secrets or environments.
     """
     from closeknit.queries.snapshot import take_snapshot
 

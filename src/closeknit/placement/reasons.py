@@ -109,7 +109,8 @@ def why_not(ledger: Ledger, workload: Workload, demand: Demand) -> str:
             return f"{not_listed('isolatedCPUs', namespace)}, and it requires isolated CPUs"
         free = (policy.isolated.bits & ~ledger.taken).bit_count()
         if free < demand.exclusive:
-            return f"it requires {asked} that are isolated CPUs, and {free} are free"
+            needed = wording.count(demand.exclusive, "isolated CPU")
+            return f"it requires {needed}, and {free} {'is' if free == 1 else 'are'} free"
     if not (demand.exclusive or ledger.free or may_use_reserved(policy, workload.namespace)):
         return f"no shared CPU is left, and {not_listed('reservedCPUs', workload.namespace)}"
     if demand.millicores:

@@ -3,6 +3,8 @@
 Styles are ANSI codes; `cli.common.show` drops them where they are not wanted.
 """
 
+import shutil
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 
@@ -32,7 +34,7 @@ def sparse_table(rows: Sequence[Mapping[str, str]]) -> list[str]:
 def paragraph(text: str, lead: str = "  ") -> list[str]:
     return textwrap.wrap(
         wording.printable(text),
-        WIDTH,
+        min(WIDTH, shutil.get_terminal_size().columns) if sys.stdout.isatty() else WIDTH,
         initial_indent=lead,
         subsequent_indent=" " * len(lead),
         break_long_words=False,

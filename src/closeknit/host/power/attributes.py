@@ -4,6 +4,7 @@ import errno
 import os
 from contextlib import suppress
 
+from closeknit.formats.text import as_unix_text
 from closeknit.host.root import Root
 
 # The folder is found by the root. A last link could lead out of it, and a pipe could block.
@@ -25,7 +26,7 @@ class Attributes:
             return text
         descriptor = os.open(path, os.O_RDONLY | _NO_SURPRISES)
         try:
-            line = os.read(descriptor, _PAGE).partition(b"\n")[0]
+            line = as_unix_text(os.read(descriptor, _PAGE)).partition(b"\n")[0]
         finally:
             os.close(descriptor)
         return line.decode(errors="replace").strip("\0 ")

@@ -16,9 +16,7 @@ T = TypeVar("T")
 
 
 class StateFile:
-    def __init__(
-        self, path: Path, without_it: str, *, newest: int = 1, durable: bool = False
-    ) -> None:
+    def __init__(self, path: Path, without_it: str, *, newest: int, durable: bool = False) -> None:
         """A file above the format `newest` is never touched. A `durable` one waits for fsync."""
         self.path = path
         self._without_it, self._newest, self._durable = without_it, newest, durable

@@ -50,7 +50,9 @@ class Scanner:
         """With `sizing`, the drivers are asked for each new GPU's memory."""
         self._root, self._health, self._sizing = root, health, sizing
         self._record = StateFile(
-            state_folder / card_record.NAME, "cards renumbered by a reboot will go unnoticed"
+            state_folder / card_record.NAME,
+            "cards renumbered by a reboot will go unnoticed",
+            newest=card_record.FORMAT,
         )
         self._cards = self._record.load(card_record.decode) or {}
         self._asked: tuple[Sequence[Gpu], float] = (), 0.0  # about which GPUs, and when
