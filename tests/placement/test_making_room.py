@@ -1,7 +1,9 @@
 """Who gives way when a pool or a memory node is full, and what each is told."""
 
 from closeknit import read_machine
+from closeknit.model.idset import NodeSet
 from closeknit.placement.locality import is_local
+from tests.support.admission import machine
 from tests.support.placement import GIB, admitted, empty_ledger, placement_of, workload
 
 SOCKET_1 = "16-31,48-63"
@@ -27,3 +29,15 @@ def test_one_that_is_apart_from_its_device_anyway_gives_way_first():
     ledger = admitted(ledger, workload("train", "G", 16, near=[SOCKET_1]))
     assert [is_local(ledger, one) for one in ledger.placed.values()].count(True) == 2
     assert placement_of(ledger, "spread").pool == "root"
+
+
+def test_memory_that_is_apart_from_its_device_anyway_makes_room_for_a_local_container():
+    small = machine(4, cores=2, per_socket=2, gib=4)
+    first, third = (small.numa_nodes[node].cpus for node in (0, 2))
+    ledger = admitted(empty_ledger(small), workload("apart", "G", 1, memory=4 * GIB, near=[first]))
+    ledger.amend("apart", mems=NodeSet.of([0, 2]))
+    ledger = admitted(ledger, workload("local", "G", 1, memory=3 * GIB, near=[third]))
+    ledger = admitted(ledger, workload("new", "B", 1, memory=2 * GIB, near=[first]))
+    assert list(placement_of(ledger, "new").mems) == [0]
+    assert list(placement_of(ledger, "local").mems) == [2]
+    assert list(placement_of(ledger, "apart").mems) == [0, 1, 2, 3]

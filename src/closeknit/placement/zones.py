@@ -1,15 +1,18 @@
 """Memory zones. A zone is full when those who must stay within it ask for more than it holds."""
 
 from collections.abc import Mapping
+from operator import itemgetter
 
 from closeknit.model.idset import NodeSet
 from closeknit.model.pod import Qos
 from closeknit.model.workload import Placed, Workload
-from closeknit.placement.demand import Anchor, anchor_of, memory_amounts, memory_kinds
+from closeknit.placement.demand import Anchor, anchor_of, hinted_cpus, memory_amounts, memory_kinds
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.memory_map import ORDINARY
 
 _YIELDING_ORDER = {Qos.BEST_EFFORT: 0, Qos.BURSTABLE: 1, Qos.GUARANTEED: 2}
+
+_Standing = tuple[Anchor, bool, int]
 
 
 def home_zone(ledger: Ledger, workload: Workload, cpus: int, cold: bool = False) -> int:
@@ -52,12 +55,10 @@ def up_to_limit(ledger: Ledger, workload: Workload, zone: int) -> int:
 
 def make_room(ledger: Ledger, workload: Workload, zone: int) -> Ledger | None:
     """Widen the zones of containers that rank lower, if that lets this one have its own."""
-    amounts, standing = memory_amounts(ledger.policy, workload), _standing(workload)
+    amounts = memory_amounts(ledger.policy, workload)
     if any(size > ledger.policy.memory.capacity(zone, page) for page, size in amounts.items()):
         return None
-    lower = [placed for placed in ledger.placed.values() if _yields(placed.workload, standing)]
-    draft = ledger.copy()
-    lower.sort(key=lambda placed: (_standing(placed.workload), -placed.workload.resources.memory))
+    lower, draft = _yielding(ledger, _standing(ledger, workload, zone)), ledger.copy()
     tried = set()  # room in one zone can bring to light that a wider one is full
     while (full := _full_around(draft, zone, amounts)) and full not in tried:
         tried.add(full)
@@ -70,14 +71,23 @@ def make_room(ledger: Ledger, workload: Workload, zone: int) -> Ledger | None:
     return None if full else draft
 
 
-def _standing(workload: Workload) -> tuple[Anchor, int]:
-    return anchor_of(workload), _YIELDING_ORDER[workload.qos]
+def _standing(ledger: Ledger, workload: Workload, zone: int) -> _Standing:
+    """One whose memory is apart from its devices anyway has the least to lose."""
+    anchor = anchor_of(workload)
+    near = hinted_cpus(workload) if anchor is Anchor.DRAWN else 0
+    is_near = bool(near) and not ledger.policy.memory.beyond(zone, near)
+    return anchor, is_near, _YIELDING_ORDER[workload.qos]
 
 
-def _yields(resident: Workload, newcomer: tuple[Anchor, int]) -> bool:
+def _yielding(ledger: Ledger, newcomer: _Standing) -> list[Placed]:
     """Among equals it is the newcomer that spreads out, so that nothing running is touched."""
-    own = _standing(resident)
-    return own < newcomer and own[0] is not Anchor.FIXED and not resident.wishes.preserve_memory
+    found = []
+    for placed in ledger.placed.values():
+        workload = placed.workload
+        own = _standing(ledger, workload, placed.placement.mems.bits)
+        if own < newcomer and own[0] is not Anchor.FIXED and not workload.wishes.preserve_memory:
+            found.append(((own, -workload.resources.memory), placed))
+    return [placed for _, placed in sorted(found, key=itemgetter(0))]
 
 
 def _move_out(draft: Ledger, placed: Placed, full: int, newcomer: Workload) -> None:
