@@ -25,15 +25,17 @@ class Soak:
         self.pods, self.invariants = Pods(stage.lab, self.chance), Invariants(stage)
         self.rounds = 0
 
-    def each_fault_then_pairs(self, seconds, kill):
-        end = time.monotonic() + seconds
-        for fault in self.chance.sample(FAULTS, len(FAULTS)):
-            self.round([fault], kill)
+    def half(self, kill):
+        """Every fault once, two at a time, and then any for as long as is asked."""
+        end = time.monotonic() + 60 * MINUTES / 2
+        shuffled = self.chance.sample(FAULTS, len(FAULTS))
+        for at in range(0, len(shuffled), 2):
+            self.round(shuffled[at : at + 2], kill)
         while time.monotonic() < end:
-            self.round(sorted(self.chance.sample(FAULTS, 2), key=FAULTS.index), kill)
+            self.round(self.chance.sample(FAULTS, self.chance.randint(1, 2)), kill)
 
     def round(self, faults, kill):
-        started = time.monotonic()
+        started, faults = time.monotonic(), sorted(faults, key=FAULTS.index)
         names = [fault.__name__ for fault in faults] + ["agent_is_killed"] * kill
         print(f"Round {self.rounds}: {', '.join(names)}", end=" ", flush=True)
         self.churn()
@@ -80,11 +82,11 @@ def test_the_agent_outlasts_every_fault(lab, stage):
     soak = Soak(stage)
     soak.round([], kill=False)
     fresh = stage.footprint()
-    soak.each_fault_then_pairs(30 * MINUTES, kill=False)
+    soak.half(kill=False)
     worn = stage.footprint()
     assert all(worn[what] - fresh[what] <= most for what, most in GROWTH.items()), (fresh, worn)
 
-    soak.each_fault_then_pairs(30 * MINUTES, kill=True)
+    soak.half(kill=True)
     soak.pods.delete(*soak.pods.names)
     soak.recover()
     assert not soak.invariants.running
