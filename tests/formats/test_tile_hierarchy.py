@@ -30,6 +30,7 @@ def referred(**source):
         ([literal("$(LATER)"), literal("FLAT", "LATER")], "$(LATER)"),
         ([literal("FLAT", "A"), literal("$$(A)")], "$(A)"),
         ([literal("x", "A"), *[literal("$(A)$(A)", "A")] * 99, literal("$(A)")], "x" * 64),
+        ([literal("$(" * 600_000, "A"), literal("$(A)")], "$(" * 32),
         ([{"name": VARIABLE}], ""),
         ([referred(fieldRef={"fieldPath": "metadata.labels['mode']"})], "COMBINED"),
         ([referred(fieldRef={"fieldPath": "metadata.annotations['mode']"})], ""),

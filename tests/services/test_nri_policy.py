@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from closeknit.model.idset import CpuSet
 from closeknit.standins.runtime import RefusedError
 from tests.support.cli import closeknit, closeknit_json
+from tests.support.placement import annotations
 from tests.support.policy_node import PolicyNode
 from tests.support.waiting import eventually
 
@@ -124,6 +125,17 @@ async def test_a_runtime_that_a_push_could_hang_is_updated_by_synchronize(
         await eventually(lambda: node.cpus("x") <= CpuSet.parse("1-50"))
         assert node.runtime.pushes == pushes
         assert len(await node.run("a", "G", 2)) == 2
+
+
+async def test_a_second_synchronize_does_not_read_the_pods_again(node):
+    async with node.runtime, node.plugin():
+        own = await node.run("a", "G", 2)
+        before = node.runtime.containers["a"]
+        changed = replace(before.pod, annotations=annotations({"hide-hyperthreads": "true"}))
+        node.runtime.pods["a"], node.runtime.containers["a"] = changed, replace(before, pod=changed)
+        await node.runtime.restart()
+        await node.runtime.until_synchronized()
+        assert node.cpus("a") == own  # no real runtime changes them, so this shows what was read
 
 
 async def test_it_places_even_if_it_cannot_write_its_state(node):

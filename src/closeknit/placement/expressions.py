@@ -4,8 +4,9 @@ A pod's author chooses both the globs and the names that they are tried on, so w
 pod could keep the runtime waiting for minutes. A step is about the cost of reading one label.
 """
 
+import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from operator import attrgetter
 
 from closeknit.model.wishes import Expression, Operator
@@ -62,7 +63,8 @@ class Selector:
             + len(values) * _STEPS_TO_MATCH
             + comparisons // _COMPARISONS_IN_A_STEP
         )
-        return [value for value in values if fnmatchcase(value, glob)]
+        # fnmatchcase would keep tens of thousands of pods' globs.
+        return list(filter(re.compile(translate(glob)).match, values))
 
     def _spend(self, steps: int) -> None:
         if steps > self._steps:

@@ -8,7 +8,7 @@ from closeknit.model.pod import ForeignValue
 VARIABLE = "ZE_FLAT_DEVICE_HIERARCHY"
 
 _LONGEST_VALUE = 64  # no hierarchy is as long; uncut, variables could double one another
-_REFERENCE = re.compile(r"\$(?:\$|\(([^)]*)\))")
+_REFERENCE = re.compile(r"\$(?:\$|\(([^)$]*)\))")  # [^)] alone would be quadratic
 _METADATA_PATH = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
 _KINDS = {"configMap": "ConfigMap", "secret": "Secret"}
 

@@ -7,7 +7,7 @@ touched: a dead NFS server would hang us.
 import posixpath
 import re
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
+from fnmatch import translate
 
 from closeknit.host.discovery import sysfs
 from closeknit.host.discovery.mounts import HostMounts
@@ -65,7 +65,8 @@ def _fits(path: str, glob: str) -> bool:
     """As in Go, a star stops at a slash."""
     if path.count("/") != glob.count("/"):
         return False
-    return all(map(fnmatchcase, path.split("/"), glob.split("/")))
+    # fnmatchcase would keep tens of thousands of pods' globs.
+    return all(map(re.match, map(translate, glob.split("/")), path.split("/")))
 
 
 class HintReader:

@@ -73,5 +73,5 @@ def _contained(effect: str) -> Iterator[None]:
 
 def _workload(books: Books, pod: Pod, container: Container) -> Workload:
     """With the GPUs that it has been given of another resource."""
-    workload = workloads_of_pod(books.ledger.policy, pod)[container.name]
+    workload = workloads_of_pod(books.ledger.policy, pod, container.name)[container.name]
     return books.holds.get(workload.id, workload)

@@ -43,6 +43,9 @@ class PolicyHandler:
         return replace(workload, hints=hints) if hints else workload
 
     def _found(self, container: RuntimeContainer, record: Placed | None) -> Workload:
+        is_live = self._books.remembered is None
+        if record and is_live and not workloads.was_resized(container, record):
+            return record.workload  # so a Synchronize that ran out of time is quick the next time
         workload = workloads.found_running(self._books.ledger.policy, container, record)
         if record and record.workload.gpus and not workload.gpus:  # it is privileged
             return replace(workload, gpus=record.workload.gpus, hints=record.workload.hints)

@@ -50,16 +50,17 @@ def found_running(policy: Policy, container: RuntimeContainer, record: Placed | 
     """The runtime reports the shares that we set, so only our record has the kubelet's."""
     cgroup = cgroups.before_pinning(container.cgroup, container.pod.qos)
     workload = workload_of(policy, replace(container, cgroup=cgroup))
-    if record is None:
+    if record is None or was_resized(container, record):
         return workload
+    return replace(workload, cgroup=record.workload.cgroup, resources=record.workload.resources)
+
+
+def was_resized(container: RuntimeContainer, record: Placed) -> bool:
     now, then = container.cgroup, record.workload.cgroup
-    resized = (
+    return (
         (now.shares or 0) not in (then.shares or 0, shares_of(record.placement))
         or (now.quota or 0) != (then.quota or 0)
         or (now.memory_limit or 0) != (then.memory_limit or 0)
-    )
-    return (
-        workload if resized else replace(workload, cgroup=then, resources=record.workload.resources)
     )
 
 
@@ -70,7 +71,7 @@ def resized(policy: Policy, workload: Workload, change: Cgroup) -> Workload:
     return replace(workload, cgroup=cgroup, resources=resources)
 
 
-def workloads_of_pod(policy: Policy, pod: Pod) -> dict[str, Workload]:
+def workloads_of_pod(policy: Policy, pod: Pod, only: str | None = None) -> dict[str, Workload]:
     """Before the runtime has it, but by way of cgroups, for the same rounding and estimates."""
     sandbox = RuntimePod(
         id="",
@@ -89,9 +90,10 @@ def workloads_of_pod(policy: Policy, pod: Pod) -> dict[str, Workload]:
             name=one.name,
             pod=sandbox,
             labels=identity | {"io.kubernetes.container.name": one.name},
-            cgroup=cgroups.cgroup_for(_resources(policy, pod, one), pod.qos, memory),
+            cgroup=cgroups.cgroup_for(_resources(policy, pod, one), sandbox.qos, memory),
         )
         for one in pod.containers
+        if only in (None, one.name)
     )
     return {container.name: workload_of(policy, container) for container in containers}
 
