@@ -1,5 +1,7 @@
 """One connection's life: it registers, and turns the runtime's calls into a handler's."""
 
+import asyncio
+import gc
 import logging
 import re
 import time
@@ -109,6 +111,9 @@ class Session:
         return reply
 
     async def _synchronize(self, payload: bytes) -> bytes:
+        # It makes many objects and no cycles, and collections would walk them again and again.
+        gc.disable()
+        asyncio.get_running_loop().call_soon(gc.enable)
         if self._census.add(payload):
             return pb.SynchronizeResponse(more=True).SerializeToString()
         containers = self._census.take()

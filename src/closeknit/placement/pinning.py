@@ -1,5 +1,7 @@
 """What the runtime and the containers are told, as it follows from a ledger."""
 
+from collections.abc import Iterable, Iterator
+
 from closeknit.model.idset import CpuSet, IdSet
 from closeknit.model.pod import MILLI
 from closeknit.model.runtime import Pinning
@@ -78,3 +80,16 @@ def exported(ledger: Ledger, placed: Placed) -> dict[str, IdSet]:
     for kind in KINDS:
         values[f"{kind.upper()}_MEMS"] = placement.mems & IdSet(policy.memory.of_kinds([kind]))
     return {name: ids for name, ids in values.items() if ids}
+
+
+def exported_to_each(
+    ledger: Ledger, containers: Iterable[Placed]
+) -> Iterator[tuple[str, dict[str, IdSet]]]:
+    """By container ID. Most have the same few sets, which are worked out once."""
+    alike: dict[object, dict[str, IdSet]] = {}
+    for placed in containers:
+        at = placed.placement
+        key = at.pool, at.sharing, at.millicores > 0, at.exclusive.bits, at.mems.bits
+        if key not in alike:
+            alike[key] = exported(ledger, placed)
+        yield placed.workload.id, alike[key]

@@ -12,7 +12,7 @@ from closeknit.model.workload import Placed, Workload
 from closeknit.placement import decide, holds
 from closeknit.placement.demand import GpuSite
 from closeknit.placement.ledger import Ledger
-from closeknit.placement.pinning import exported, pinning_of, touched
+from closeknit.placement.pinning import exported, exported_to_each, pinning_of, touched
 from closeknit.placement.policy import Policy
 from closeknit.services.cpu_policy.courier import Courier
 
@@ -63,8 +63,8 @@ class Books:
         self._forget_used_holds()
         self.journal.replace_all(new.placed.values())
         self.files.keep_only(new.placed)
-        for container_id, placed in new.placed.items():
-            self.files.update(container_id, exported(self.ledger, placed))
+        for container_id, values in exported_to_each(self.ledger, new.placed.values()):
+            self.files.update(container_id, values)
         self._announce()
 
     def _tell_unmet(self, now: Iterable[Placed], before: Mapping[str, Placed]) -> None:
