@@ -7,10 +7,8 @@ from functools import partial
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from closeknit.gpu.fractions.booking import book, check_distinct, environment
-from closeknit.gpu.fractions.choosing import choose, follow_orders
+from closeknit.gpu.fractions.booking import book, environment
 from closeknit.gpu.fractions.portions import gpu_counts
-from closeknit.gpu.pools import pool_named
 from closeknit.gpu.resources import name_nodes_in_environment
 from closeknit.gpu.settings import NAMESPACE
 from closeknit.gpu.stock import Request, Stock
@@ -19,6 +17,7 @@ from closeknit.model.gpu_claim import Claim
 from closeknit.model.pod import Container, Pod, Role
 from closeknit.model.workload import NotPlacedError, Workload
 from closeknit.placement import decide, holds, joint
+from closeknit.placement.foresight import granted_ids, inherited_ids
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.report import ContainerPlan, PodPlan, describe
 
@@ -108,32 +107,15 @@ class Planner(Struct, frozen=True):
         self, ledger: Ledger, claims: list[Claim], request: Request, user: Workload
     ) -> list[str]:
         stock, size = self.stock, request.container.limits[request.resource]
-        own = [
-            c
-            for c in claims
-            if (c.key.pod_uid, c.key.resource) == (request.pod.uid, request.resource)
-        ]
-        # The kubelet hands on what the pod's init containers had.
-        reusable = {id_ for claim in own for id_ in claim.ids}
-        reusable -= {id_ for claim in own if claim.role is not Role.INIT for id_ in claim.ids}
-        must, free = sorted(reusable)[:size], self._free(request.resource, claims)
+        must, free = inherited_ids(claims, request), self._free(request.resource, claims)
         if len(must) + len(free) < size:
             raise NotGrantedError(
                 f"{request.title} needs {size} of {request.resource}, and {len(free)} are free"
             )
         choice = Choice([*must, *free], must, size)
-        chooser = partial(choose, stock, claims, request)
-        ids = follow_orders(stock, claims, request, choice)
-        if ids is None:
-            ids = (
-                joint.choose_gpus(ledger, stock, user, choice, chooser)
-                if self.together
-                else chooser(choice)
-            )
-        ids = list(dict.fromkeys([*ids, *free]))[:size]
-        if pool_named(request.resource, stock.settings).distinct:
-            check_distinct(stock, ids, request.resource)
-        return ids
+        return granted_ids(
+            stock, claims, request, choice, (ledger, user) if self.together else None
+        )
 
     def _free(self, resource: str, claims: Sequence[Claim]) -> list[str]:
         """Counted by card, since the IDs in use may be those of another number of shares."""

@@ -8,7 +8,6 @@ from closeknit.diagnosis.diagnose import diagnose
 from closeknit.diagnosis.facts import Facts, PolicyFacts
 from closeknit.diagnosis.report import Report
 from closeknit.formats.config.agent_config import decode_agent_config
-from closeknit.formats.stored import journal
 from closeknit.gpu.settings import GpuSettings
 from closeknit.host.discovery.gpu_health import read_driver_state
 from closeknit.host.discovery.gpus import find_places
@@ -16,13 +15,13 @@ from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.power.compare import compare, turbo_switched_off
 from closeknit.host.power.discovery import read_power
 from closeknit.host.root import Root
-from closeknit.model import node_paths
 from closeknit.model.errors import InputError
 from closeknit.model.machine import Machine
 from closeknit.model.node_paths import KubeletPaths
 from closeknit.model.policy import PolicySettings
 from closeknit.model.workload import Placed
 from closeknit.placement.policy import Policy
+from closeknit.queries.placements import read_placements
 from closeknit.queries.surroundings import read_surroundings
 from closeknit.tuning.classes import Classes
 
@@ -65,10 +64,8 @@ def examine(
 
 def _residents(root: Root, given: str | None, notes: list[str]) -> dict[str, Placed] | None:
     """Return None if no policy has left any state."""
-    root, folder = (Root(given), "") if given else (root, node_paths.POLICY_STATE_DIR)
     try:
-        if (content := root.look().read(path := f"{folder}/{journal.NAME}")) is not None:
-            return journal.decode(content, f"{root.name.rstrip('/')}{path}")
+        return read_placements(root, given)
     except InputError as error:
         if given:
             raise

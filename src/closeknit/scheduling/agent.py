@@ -1,12 +1,9 @@
 """What the agent does for a pod that the kubelet admits: it books cards and places containers."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
-from closeknit.gpu.fractions.booking import book, check_distinct
-from closeknit.gpu.fractions.choosing import choose, follow_orders
+from closeknit.gpu.fractions.booking import book
 from closeknit.gpu.fractions.portions import gpu_counts
-from closeknit.gpu.pools import pool_named
 from closeknit.gpu.stock import Request
 from closeknit.model.devices import Choice, NotGrantedError
 from closeknit.model.gpu_claim import Claim
@@ -16,6 +13,7 @@ from closeknit.model.pod import Container, Pod, Role
 from closeknit.model.workload import NotPlacedError
 from closeknit.placement import decide, joint
 from closeknit.placement.demand import demand_of
+from closeknit.placement.foresight import granted_ids, inherited_ids
 from closeknit.placement.ledger import Ledger
 from closeknit.scheduling import reasons
 from closeknit.scheduling.fit import Fit
@@ -83,26 +81,17 @@ class Agent:
         return claims[-1]
 
     def _choose(self, request: Request) -> list[str]:
-        stock, claims, choice = self._stock, self._claims, self._offer(request)
+        choice = self._offer(request)
         if len(choice.available) < choice.size:
             raise NotGrantedError
-        chooser = partial(choose, stock, claims, request)
-        ids = follow_orders(stock, claims, request, choice)
-        if ids is None and self._ledger:
-            user = self._workloads[joint.final_user(request).name]
-            ids = joint.choose_gpus(self._ledger, stock, user, choice, chooser)
-        ids = list(dict.fromkeys([*(ids or chooser(choice)), *choice.available]))[: choice.size]
-        if pool_named(request.resource, stock.settings).distinct:
-            check_distinct(stock, ids, request.resource)
-        return ids
+        user = joint.final_user(request).name
+        beside = (self._ledger, self._workloads[user]) if self._ledger else None
+        return granted_ids(self._stock, self._claims, request, choice, beside)
 
     def _offer(self, request: Request) -> Choice:
         """As the kubelet asks: what init containers leave, then what lies within the hint."""
         resource, size = request.resource, request.container.limits[request.resource]
         claims = [claim for claim in self._claims if claim.key.resource == resource]
-        own = [claim for claim in claims if claim.key.pod_uid == self._pod.uid]
-        reusable = {id_ for claim in own for id_ in claim.ids}
-        reusable -= {id_ for claim in own if claim.role is not Role.INIT for id_ in claim.ids}
         busy = {id_ for claim in claims for id_ in claim.ids}
         busy.update(held_devices(self._assignments).get(resource, ()))
         known = self._kind.kubelet.devices.get(resource, {})
@@ -111,7 +100,7 @@ class Agent:
             for id_ in self._stock.resources[resource].positions
             if id_ not in busy and (not known or (id_ in known and known[id_].healthy))
         ]
-        must = sorted(reusable)[:size]
+        must = inherited_ids(claims, request)
         if known and (hint := self._hints.get(request.container.name)):
             aligned = [id_ for id_ in free if (numa := known[id_].numa) and numa & hint]
             if len(must) + len(aligned) >= size:
