@@ -125,3 +125,8 @@ def test_it_loads_nothing_heavy():
     imports = subprocess.run(command, capture_output=True, text=True).stderr
     assert "closeknit.admission.predict" in imports
     assert not [name for name in ("rich", "grpclib", "asyncio") if f" {name}\n" in imports]
+
+
+def test_a_fix_counts_the_devices_that_name_no_numa_node():
+    (pod,) = closeknit_json("explain", JOB, "--root", "sample:laptop")["pods"]
+    assert pod["fixes"] == [f"Ask for {I915}: 1 instead of 3."]

@@ -7,6 +7,7 @@ from math import comb
 from msgspec.structs import replace
 
 from closeknit.admission.admit import Admitter, Step
+from closeknit.admission.devices.manager import DeviceManager
 from closeknit.admission.release import without_pods
 from closeknit.admission.search.budget import Budget, UndecidedError
 from closeknit.admission.setup import Setup
@@ -114,6 +115,9 @@ class Fixer:
                 device.numa or () for device in self._setup.node.devices.get(need.resource, ())
             ]
             unit, sizes = 1, [sum(node in numa for numa in places) for node in need.free]
+            # Those that name no NUMA node are in no node's count.
+            devices = DeviceManager(self._setup, self._pod, self._budget)
+            amounts.add(len(devices.usable(self._refused.before, need.resource)))
         for edge in (*accumulate(sorted(sizes, reverse=True)), need.amount):
             amounts |= {edge, edge + unit}
         return {amount // unit * unit for amount in (*amounts, need.amount - unit)}

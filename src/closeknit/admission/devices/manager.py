@@ -64,10 +64,13 @@ class DeviceManager:
         places = (devices[id_].numa for id_ in ids if id_ in devices)
         return [numa.bits & self._setup.all_nodes for numa in places if numa is not None]
 
+    def usable(self, turn: Turn, resource: str) -> Ids:
+        return self._free(turn, resource) | turn.reusable_devices.get(resource, NO_IDS)
+
     def needs(self, turn: Turn, container: Container | None) -> Iterator[Need]:
         for resource, count in self.wanted(turn, container).items():
-            usable = self._free(turn, resource) | turn.reusable_devices.get(resource, NO_IDS)
-            yield self._need(resource, count, self._held(turn, container, resource) or usable)
+            ids = self._held(turn, container, resource) or self.usable(turn, resource)
+            yield self._need(resource, count, ids)
 
     def _need(self, resource: str, count: int, ids: Ids) -> Need:
         free: dict[int, int] = {}
