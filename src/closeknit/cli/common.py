@@ -58,6 +58,14 @@ class Command(click.Command):
         streams.guard(self.error_status)
         return super().main(*arguments, **options)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            if "extra argument" in error.message and "root" in ctx.params:
+                ctx.fail(f"{error.message}. To name a node, use --root.")
+            raise
+
     def invoke(self, ctx: click.Context) -> None:
         try:
             super().invoke(ctx)

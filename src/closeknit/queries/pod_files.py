@@ -4,23 +4,31 @@ import os
 from collections.abc import Sequence
 
 from closeknit.formats.pods.manifests import MAX_PODS, decode_pods
+from closeknit.host.root import SAMPLE_PREFIX
 from closeknit.host.user_files import read_user_file, title, unreadable
 from closeknit.model.errors import InputError
 from closeknit.model.pod import Pod
 
 _SUFFIXES = (".yaml", ".yml", ".json")
+_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz")
 
 
 def read_pods(names: Sequence[str], notes: list[str]) -> list[Pod]:
     """A folder stands for the manifests in it, as with `kubectl apply -f`."""
     pods = []
     for name in names:
+        if _names_a_root(name):
+            raise InputError(name, "is not a file of pods", "To name a node, use --root")
         for file in _manifests_in(name) if os.path.isdir(name) else [name]:
             found, skipped = decode_pods(read_user_file(file), title(file))
             pods += found
             notes += skipped
             limit_pods(len(pods))
     return require_pods(pods, ", ".join(map(title, names)))
+
+
+def _names_a_root(name: str) -> bool:
+    return name.endswith(_ARCHIVES) or (name.startswith(SAMPLE_PREFIX) and not os.path.exists(name))
 
 
 def _manifests_in(folder: str) -> list[str]:

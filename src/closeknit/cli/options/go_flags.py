@@ -84,7 +84,9 @@ def _unknown(word: str, name: str, known: dict[str, Any]) -> click.UsageError:
 
     if not name or name.startswith("-"):
         return click.UsageError(f"bad flag syntax: {word!r}")
-    guesses = "".join(f". Did you mean -{guess}?" for guess in get_close_matches(name, known, 1))
+    begun = [flag for flag in known if flag.startswith(name)]  # -config is not -kubeconfig
+    closest = get_close_matches(name, begun, 1) or get_close_matches(name, known, 1)
+    guesses = "".join(f". Did you mean -{guess}?" for guess in closest)
     return click.UsageError(f"flag provided but not defined: -{name}{guesses}")
 
 

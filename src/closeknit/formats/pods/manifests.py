@@ -65,6 +65,9 @@ def _objects(field: Field, implied_kind: str) -> Iterator[tuple[str, Field]]:
         raise field.error("is not a Kubernetes object", "Give a manifest in YAML or JSON")
     if not (kind := field["kind"].text() or implied_kind):
         field.refuse_slips("kind")
+        if "gpu" in field or "cpuPolicy" in field:
+            cure = "Name only files of pods here; a configuration goes after --config"
+            raise field.error("is the agent's configuration, not a pod", cure)
         raise field.error("has no kind", "Add one, such as `kind: Pod`")
     if kind.endswith("List"):
         field.refuse_slips("items")
