@@ -51,7 +51,10 @@ def test_a_pod_that_fails_takes_nothing_and_init_containers_give_back():
 
 
 def test_with_no_pods_it_checks_the_configuration():
-    assert "valid on this machine" in closeknit("plan", *OPTIONS).stdout
+    shown = closeknit("plan", *OPTIONS).stdout
+    assert "valid on this machine.\n  CPU pools: root, socket #0, socket #1\n" in shown
+    only_gpus = closeknit("plan", *OPTIONS, "--config", REPOSITORY / "examples/gpu-pools.yaml")
+    assert only_gpus.stdout.strip() == "The configuration is valid on this machine."
     result = closeknit("plan", "--config", POLICY, "--root", "sample:laptop")
     assert result.exit_code == 2
     assert "policy.yaml: reservedResources.cpu: the CPUs 32 are not online" in result.stderr

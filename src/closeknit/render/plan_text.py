@@ -13,7 +13,9 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     policy = plan.ledger.policy
     if not plan.pods:
         yield f"The configuration is {styled('valid', GREEN)} on this machine."
-        yield from paragraph(", ".join(pool.name for pool in reversed(policy.pools)), "  Pools: ")
+        if policy.settings.pin_cpu:
+            widest_first = sorted(policy.pools, key=lambda pool: pool.depth)
+            yield from paragraph(", ".join(pool.name for pool in widest_first), "  CPU pools: ")
         yield ""
     for pod in plan.pods:
         yield from (*pod_lines(pod), "")
