@@ -8,14 +8,12 @@ from closeknit.formats.fields import Field
 from closeknit.formats.quantity import parse_amount, read_milli, to_amount
 from closeknit.model.errors import InputError
 from closeknit.model.idset import MAX_ID
-from closeknit.model.pod import CPU, MEMORY, MILLI
+from closeknit.model.pod import CPU, HUGE_PAGES, MEMORY, MILLI
 from closeknit.model.workload import Resources
 
 MAX_BYTES = 16 << 10
 MAX_CONTAINERS = 128
 MAX_RESOURCES = 16  # in one list of requests or limits
-
-_HUGE_PAGES = "hugepages-"
 
 
 def read_stated_resources(annotations: Mapping[str, str], container: str) -> Resources | None:
@@ -49,7 +47,7 @@ def _resources(field: Field) -> Resources:
         huge_pages = {
             _page_size(name): amount
             for name, amount in requests.items()
-            if amount and name.startswith(_HUGE_PAGES)
+            if amount and name.startswith(HUGE_PAGES)
         }
     except ValueError as error:
         raise field.error(str(error), "Write a page size as in hugepages-2Mi") from error
@@ -72,6 +70,6 @@ def _amounts(field: Field) -> dict[str, int]:
 
 
 def _page_size(resource: str) -> int:
-    if (size := parse_amount(MEMORY, resource.removeprefix(_HUGE_PAGES))) <= 0:
+    if (size := parse_amount(MEMORY, resource.removeprefix(HUGE_PAGES))) <= 0:
         raise ValueError("has huge pages of no size")
     return size
