@@ -15,6 +15,8 @@ from tests.support.shared import REPOSITORY
         ("explain examples/gpu-job.yaml node.tar.xz", "To name a node, use --root."),
         ("plan examples/agent.yaml --config examples/pipeline.yaml", "goes after --config."),
         ("nri-policy --config examples/policy.yaml", "Did you mean -config-file?"),
+        ("topology -root=sample:server", "No such option '-root'. Did you mean '--root'?"),
+        ("topology -x --root sample:server", "No such option '-x'."),
         ("completion bash zsh", "extra argument (zsh)"),
     ],
 )

@@ -60,7 +60,14 @@ class Command(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
-            return super().parse_args(ctx, args)
+            return super().parse_args(ctx, list(args))  # which uses the list up
+        except click.NoSuchOption as error:
+            # gpu-plugin and nri-policy take -root, which click reads as -r -o -o -t.
+            known = {name for option in self.get_params(ctx) for name in option.opts}
+            for word in (one.partition("=")[0] for one in args):
+                if word[:2] == error.option_name and f"-{word}" in known:
+                    ctx.fail(f"No such option {word!r}. Did you mean '-{word}'?")
+            raise
         except click.UsageError as error:
             if "extra argument" in error.message and "root" in ctx.params:
                 ctx.fail(f"{error.message}. To name a node, use --root.")
