@@ -106,9 +106,6 @@ class ApiServer:
     def put_config_map(self, name, data, namespace="default"):
         self._config_maps[namespace, name] = {"data": dict(data)}
 
-    def delete_config_map(self, name, namespace="default"):
-        del self._config_maps[namespace, name]
-
     def put_policy(self, name, spec, namespace="kube-system"):
         with self._changed:
             old = self.policies.get((namespace, name))
