@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from closeknit.formats.annotations.gpu_orders import make_request
 from closeknit.gpu.fractions.reconcile import reconcile
 from closeknit.model.gpu_claim import ClaimKey
-from tests.gpu.sharing import I915, Node, card, container, pod, stock_of, tiles_of
+from tests.gpu.sharing import I915, Node, card, container, gas, pod, stock_of, tiles_of
 
 A, B = (pod(name, container(millicores=400, tiles=1)) for name in "ab")
 KEY_A, KEY_B = (ClaimKey(one.uid, "main", I915) for one in (A, B))
@@ -75,6 +75,22 @@ def test_a_mask_over_two_cards_is_read_back(tiles, mask, of_card0, of_card1):
     (claim,) = corrected([], {KEY_A: held}, [wide], masks={KEY_A: mask}).values()
     found = {share.gpu: share.tiles for share in claim.shares}
     assert found == {card(0).address: of_card0, card(1).address: of_card1}
+
+
+def test_a_mask_outranks_an_annotation_that_was_not_followed():
+    named = replace(A, annotations=gas("card0", "card0:gt0"))
+    assert tiles_of(corrected([], {KEY_A: CLAIM_A.ids}, [named], masks={KEY_A: "1"})[KEY_A]) == [
+        (1,)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ids", "mask"), [(("card1-0", "card7-0"), "1,2"), (("card1-0", "card1-1"), "0,1")]
+)
+def test_a_mask_that_cannot_be_split_by_share_books_all_that_it_may_show(ids, mask):
+    wide = replace(A, containers=(container(gpus=2, tiles=2),))
+    claim = corrected([], {KEY_A: ids}, [wide], masks={KEY_A: mask})[KEY_A]
+    assert ({tile for share in claim.shares for tile in share.tiles}, claim.unmet) == ({0, 1}, ())
 
 
 def test_a_running_container_that_does_not_fit_is_booked_with_a_warning():

@@ -244,7 +244,7 @@ def test_a_record_that_cannot_be_understood(node, content, kept, caplog):
     result = closeknit("restore", "--root", node.root, "--state-dir", node.state)
     assert (result.exit_code, node.record.read_text()) == (2, content)
     writer = node.writer()
-    assert writer.apply(wish(high=2_000_000)) == writer.restore() == []
+    assert (len(writer.apply(wish(high=2_000_000))), writer.restore()) == (int(kept), [])
     assert node.get(policy(0), MAX) == "3800000"
     assert node.record.read_text() == content if kept else not node.record.exists()
     assert str(node.record) in caplog.text

@@ -37,7 +37,7 @@ def test_each_spell_of_trouble_is_said_once(file, caplog):
 def test_a_newer_file_is_spared_though_it_came_after_the_start(file, content, caplog):
     file.save(CONTENT)
     file.path.write_text('{"format": 2}')
-    assert file.save(content)
+    assert not file.save(content)
     assert file.load(card_record.decode) is None
     assert file.path.read_text() == '{"format": 2}'
     assert caplog.text.count("Upgrade closeknit") == 1

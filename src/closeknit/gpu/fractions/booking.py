@@ -50,16 +50,17 @@ def book(
     shares, unmet, before = [], [], dict(left)
     for gpu, portion, tiles in zip(gpus, portions, wanted_tiles, strict=False):
         room = left[gpu.key]
-        if not room.holds(portion):
+        if not (before[gpu.key] if mask else room).holds(portion):
             if not already_running:
                 raise NotGrantedError(_no_room(stock, request, gpu, portion, before))
             unmet.append(f"{gpu.card} is over-committed: it had {room} left for {portion}.")
-        if tiles is not None and not (
-            len(set(tiles)) == portion.tiles and set(tiles) <= set(room.tiles)
-        ):
-            followed, tiles = False, None
         free = [tile for tile in room.tiles if (gpu.key, tile) in shown] or room.tiles
+        if tiles is not None and not (len(set(tiles)) == portion.tiles and set(tiles) <= set(free)):
+            followed, tiles = False, None
         own = tuple(sorted(set(tiles or free[: portion.tiles])))
+        # The mask cannot be read while a card is away, nor split between two shares of one.
+        if mask and len({one.key for one in gpus}) < len(ids):
+            own = tuple(free if len(gpus) == len(ids) else room.tiles)
         shares.append(Share(gpu.key, portion.millicores, portion.memory, own))
         left[gpu.key] = room.less(shares[-1])
     if request.orders.source and not followed:

@@ -31,7 +31,7 @@ class StateFile:
             return None
 
     def save(self, content: bytes | None) -> bool:
-        """None removes it. Return False if it is worth trying again."""
+        """None removes it. Say whether it worked."""
         try:
             # Read each time: it may have been removed, or replaced by a newer closeknit.
             if (present := self._read()) != content:
@@ -39,7 +39,7 @@ class StateFile:
                 self._write(content)
         except versioned.NewerFormatError as error:
             self._complain(str(error))
-            return True
+            return False
         except (InputError, OSError) as error:
             why = error.strerror if isinstance(error, OSError) else f"it {error.problem}"
             self._complain(f"Cannot write {self.path} ({why}); {self._without_it}.")

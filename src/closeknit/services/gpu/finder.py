@@ -1,7 +1,6 @@
 """Finds the container that the kubelet is admitting."""
 
 import asyncio
-import logging
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,8 +12,6 @@ from closeknit.kubelet.pod_resources import list_pods
 from closeknit.model.errors import InputError
 from closeknit.services.cluster_link import ClusterLink
 from closeknit.services.gpu.bookkeeper import Bookkeeper
-
-log = logging.getLogger(__name__)
 
 # The kubelet admits no other pod meanwhile, so the wait for our own watch must be short.
 _PATIENCE_SECONDS = 2.0
