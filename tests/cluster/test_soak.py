@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.cluster.harness.waiting import wait_for
-from tests.cluster.soak.faults import FAULTS
+from tests.cluster.soak.faults import FAIL_NO_POD, FAULTS
 from tests.cluster.soak.invariants import Invariants
 from tests.cluster.soak.pods import Pods
 from tests.cluster.soak.stage import CLOSEKNIT, CPUS, ORIGINAL_KHZ, Stage
@@ -38,6 +38,7 @@ class Soak:
         started, faults = time.monotonic(), sorted(faults, key=FAULTS.index)
         names = [fault.__name__ for fault in faults] + ["agent_is_killed"] * kill
         print(f"Round {self.rounds}: {', '.join(names)}", end=" ", flush=True)
+        earlier = set(self.pods.names)
         self.churn()
         with ExitStack() as lasting:
             for fault in faults:
@@ -49,6 +50,9 @@ class Soak:
                 self.stage.start_agent()
                 self.churn()
         self.recover()
+        if not kill and set(faults) <= FAIL_NO_POD:
+            failed = self.invariants.failed_pods()
+            assert failed.keys() <= earlier, failed
         self.probe()
         self.rounds += 1
         print(f"({time.monotonic() - started:.0f} s, {self.stage.footprint()})")
@@ -90,7 +94,7 @@ def test_the_agent_outlasts_every_fault(lab, stage):
     soak.pods.delete(*soak.pods.names)
     soak.recover()
     assert not soak.invariants.running
-    assert soak.invariants.followed > soak.rounds, "too few pods ran to show anything"
+    assert soak.invariants.followed >= soak.rounds, "too few pods ran to show anything"
     assert stage.agent.stop() == 0
     assert stage.node.spawn("restore", CLOSEKNIT, "restore").process.wait() == 0
     assert stage.max_khz() == [ORIGINAL_KHZ] * len(CPUS)

@@ -106,7 +106,7 @@ async def test_a_push_that_is_refused_late_or_cut_off(tmp_path, monkeypatch):
         await peer.welcome()
 
         async def push():
-            task = asyncio.create_task(plugin.deliver({"a": Pinning(shares=2)}.copy))
+            task = asyncio.create_task(plugin.push({"a": Pinning(shares=2)}))
             return task, (await peer.receive())[1]
 
         refused, stream = await push()

@@ -209,7 +209,7 @@ def test_only_updates_in_replies_ignore_failure():
     update = f(1, "c" * 200) + f(2, f(1, f(2, f(7, "1"))))
     assert outbox.reply(updates, 2, b"head") == b"head" + f(2, update, f(3, 1))
     outbox.owe(updates)
-    assert outbox.next_push() == f(1, update)
+    assert outbox.next_push() == (set(updates), f(1, update))
 
 
 def test_a_reply_takes_along_what_its_containers_are_owed():

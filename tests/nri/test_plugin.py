@@ -138,38 +138,21 @@ async def test_it_waits_for_the_runtime_and_says_so_once(socket, handler, caplog
             assert handler.calls[-1] == ("synchronize", [made])
         await eventually(lambda: not plugin.synchronized)
         with pytest.raises(ConnectionError):
-            await plugin.deliver({"a": Pinning(shares=2)}.copy)
+            await plugin.push({"a": Pinning(shares=2)})
 
 
 async def test_a_push_returns_what_failed(socket, handler):
     async with (
-        Runtime(socket, nri_version=b"v0.12.1") as runtime,
+        Runtime(socket) as runtime,
         running(socket, handler) as plugin,
     ):
         await runtime.until_synchronized()
         for key in "ab":
             await runtime.create(container(key))
         runtime.failing = {"b"}
-        pushes = [plugin.deliver({key: Pinning(cpus=ids("7"))}.copy) for key in "ab"]
-        assert await asyncio.gather(*pushes, plugin.deliver({}.copy)) == [set(), {"b"}, set()]
+        pushes = [plugin.push({key: Pinning(cpus=ids("7"))}) for key in "ab"]
+        assert await asyncio.gather(*pushes, plugin.push({})) == [set(), {"b"}, set()]
         assert runtime.containers["a"].cpus == ids("7")
-
-
-async def test_a_push_that_the_runtime_holds_back_does_not_undo_a_newer_reply(socket, handler):
-    async with (
-        Runtime(socket, nri_version=b"v0.12.1") as runtime,
-        running(socket, handler) as plugin,
-    ):
-        await runtime.until_synchronized()
-        await runtime.create(container("a"))
-        handler.gate, handler.updates = asyncio.Event(), {"a": Pinning(cpus=ids("0"))}
-        creation = asyncio.create_task(runtime.create(container("b")))
-        await eventually(lambda: handler.calls[-1] == ("create", container("b")))
-        push = asyncio.create_task(plugin.deliver({"a": Pinning(ids("0-3"), ids("0"))}.copy))
-        await asyncio.sleep(0.01)
-        handler.gate.set()
-        await asyncio.gather(creation, push)
-        assert (runtime.containers["a"].cpus, runtime.containers["a"].mems) == (ids("0"), ids("0"))
 
 
 async def test_updates_beyond_one_message_all_arrive(socket, handler):

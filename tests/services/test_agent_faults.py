@@ -216,11 +216,19 @@ async def test_a_refused_change_shows_in_the_status_and_is_applied_when_it_fits(
         assert await problems() == []
 
 
-async def test_the_agent_never_makes_the_call_that_can_hang_containerd(node):
+async def test_updates_go_by_a_visit_and_not_while_a_pod_is_stopping(node):
     async with node, node.agent():
         await node.until_served()
         await run(node, "a", cpu="100m")
+        await run(node, "leaving", cpu="100m")
+        leaving = node.api.pods["leaving"]
+        leaving["metadata"]["deletionTimestamp"] = "2030-01-01T00:00:00Z"
+        node.api.put(leaving, "Running")
         configure(node, policy=POLICY | {"availableResources": {"cpu": "cpuset:0,32,5"}})
+        await said(node, "Applied")
+        await asyncio.sleep(1)
+        assert not node.runtime.updated
+        await node.runtime.vanish("leaving.main")
         await node.runtime.until(lambda: node.runtime.containers["a.main"].cpus == CpuSet.of([5]))
         assert node.runtime.pushes == 0
 

@@ -81,16 +81,21 @@ async def test_an_update_that_the_runtime_dropped_is_repeated_at_the_start(node)
         await eventually(lambda: not node.cpus("x") & own)
 
 
-@pytest.mark.parametrize("then", ["it starts", "the runtime restarts", "the policy restarts"])
+@pytest.mark.parametrize("then", ["start", "reconnect", "start and reconnect", "kill"])
 async def test_an_update_that_only_reached_the_spec_is_sent_again(node, then):
     async with node.runtime:
         async with node.plugin():
             await node.run("x", "B", 40, start=False)
             await node.run("a", "G", 2)
             assert node.runtime.updated == ["x"]
-            if then != "the policy restarts":
-                await (node.runtime.start("x") if then == "it starts" else node.runtime.restart())
-                await eventually(lambda: node.runtime.updated == ["x", "x"])
+            if "start" in then:
+                await node.runtime.start("x")
+            if "reconnect" in then:
+                await node.runtime.restart()
+                await node.runtime.until_synchronized()
+            if then != "kill":
+                await node.runtime.resize("a", node.cgroup("G", 2))  # for a reply to travel in
+                assert node.runtime.updated.count("x") == 2
                 return
         async with node.plugin():
             assert node.runtime.updated == ["x", "x"]
@@ -107,24 +112,6 @@ async def test_a_container_that_was_created_unseen_is_placed_when_it_starts(node
         await eventually(lambda: node.cpus("b"))
         assert (node.cpus("a"), own & node.cpus("b")) == (own, CpuSet())
         assert len(node.cpus("b")) == min(cpus, 60)
-
-
-@pytest.mark.parametrize(
-    ("overlap", "nri", "pushes"),
-    [(True, b"", 0), (True, b"v0.12.0", 0), (True, b"v0.12.1", 1), (False, b"", 1)],
-)
-async def test_a_runtime_that_a_push_could_hang_is_updated_by_synchronize(
-    node, overlap, nri, pushes
-):
-    node.runtime.nri_version = nri
-    async with node.runtime, node.plugin():
-        await node.run("x", "B", 40, start=not overlap)
-        await node.run("y", "B", 0.1)
-        await node.runtime.start("x")
-        node.configure(availableResources={"cpu": "cpuset:0-50"})
-        await eventually(lambda: node.cpus("x") <= CpuSet.parse("1-50"))
-        assert node.runtime.pushes == pushes
-        assert len(await node.run("a", "G", 2)) == 2
 
 
 async def test_a_second_synchronize_does_not_read_the_pods_again(node):

@@ -183,7 +183,6 @@ def _options(root: "Root", given: dict[str, Any]) -> "AgentOptions":
         plugin_index=f"{given['nri_plugin_index']:02}",
         state_folder=state,
         pod_resources_socket=gpu.pod_resources,
-        always_visit=True,
     )
     status = place("status_socket", node_paths.STATUS_SOCKET)
     return AgentOptions(

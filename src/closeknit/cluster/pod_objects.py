@@ -21,6 +21,7 @@ class _Metadata(TypedDict, total=False):
     uid: Any
     labels: Any
     annotations: Any
+    deletionTimestamp: Any
 
 
 class _Container(TypedDict, total=False):
@@ -73,13 +74,14 @@ def identify(content: Raw) -> Identity:
 
 def decode_pod(content: Raw, where: str) -> Pod:
     try:
-        pod = read_pod(Field(decode_json(content, _Pod), where))
+        pod = read_pod(Field(document := decode_json(content, _Pod), where))
     except InputError:
         raise
     except Exception as error:  # of any kind, or one pod could end a watch on all of them for good
         raise InputError(where, f"is not a pod ({error})", "Check the API server") from error
     kept = {key: text for key, text in pod.annotations.items() if _concerns_us(key)}
-    return replace(pod, annotations=kept)
+    is_terminating = bool(document.get("metadata", {}).get("deletionTimestamp"))
+    return replace(pod, annotations=kept, is_terminating=is_terminating)
 
 
 def _concerns_us(key: str) -> bool:

@@ -61,6 +61,7 @@ class Pod(Struct, frozen=True, kw_only=True):
     labels: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     phase: str = "Pending"
+    is_terminating: bool = False
 
     @property
     def has_pod_level_resources(self) -> bool:

@@ -13,6 +13,19 @@ from closeknit.model.pod import Qos
 
 Globs: TypeAlias = tuple[str, ...]
 
+# A name's position is its number in NRI, which is not the kernel's.
+SCHEDULER_POLICIES = ("none", "other", "fifo", "rr", "batch", "iso", "idle", "deadline")
+SCHEDULER_FLAGS = (
+    "reset-on-fork",
+    "reclaim",
+    "dl-overrun",
+    "keep-policy",
+    "keep-params",
+    "util-clamp-min",
+    "util-clamp-max",
+)
+IO_CLASSES = ("none", "rt", "be", "idle")
+
 
 class Level(StrEnum):
     SYSTEM = "system"

@@ -43,17 +43,3 @@ class State(IntEnum):
     PAUSED = 2
     RUNNING = 3
     STOPPED = 4
-
-
-# A name's position is its number on the wire, which is not the kernel's.
-SCHEDULER_POLICIES = ("none", "other", "fifo", "rr", "batch", "iso", "idle", "deadline")
-SCHEDULER_FLAGS = (
-    "reset-on-fork",
-    "reclaim",
-    "dl-overrun",
-    "keep-policy",
-    "keep-params",
-    "util-clamp-min",
-    "util-clamp-max",
-)
-IO_CLASSES = ("none", "rt", "be", "idle")

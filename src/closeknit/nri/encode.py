@@ -1,9 +1,8 @@
 """Model values as the messages that the runtime is sent."""
 
 from closeknit.model.nri_handler import Updates
-from closeknit.model.policy import SchedulingClass
+from closeknit.model.policy import IO_CLASSES, SCHEDULER_FLAGS, SCHEDULER_POLICIES, SchedulingClass
 from closeknit.model.runtime import Adjustment, Pinning
-from closeknit.nri import api
 from closeknit.nri.proto import nri_pb2 as pb
 
 _READ_ONLY = (b"bind", b"ro", b"rslave")
@@ -63,16 +62,16 @@ def _varint(number: int) -> bytes:
 
 def _scheduling(wanted: SchedulingClass) -> pb.LinuxAdjustment:
     scheduler = pb.Scheduler(
-        policy=api.SCHEDULER_POLICIES.index(wanted.policy or "none"),
+        policy=SCHEDULER_POLICIES.index(wanted.policy or "none"),
         nice=wanted.nice,
         priority=wanted.priority,
-        flags=[api.SCHEDULER_FLAGS.index(flag) for flag in wanted.flags],
+        flags=[SCHEDULER_FLAGS.index(flag) for flag in wanted.flags],
         runtime=wanted.runtime,
         deadline=wanted.deadline,
         period=wanted.period,
     )
     io = pb.IoPriority(
-        io_class=api.IO_CLASSES.index(wanted.io_class or "none"), priority=wanted.io_priority
+        io_class=IO_CLASSES.index(wanted.io_class or "none"), priority=wanted.io_priority
     )
     # Even an empty one would claim the setting, and conflict with a plugin that does set it.
     return pb.LinuxAdjustment(

@@ -12,7 +12,6 @@ from closeknit.nri.proto import nri_pb2 as pb
 class Outbox:
     def __init__(self) -> None:
         self.owed: dict[str, Pinning] = {}  # to be pushed; at most one for each container
-        self.in_flight: set[str] = set()  # pushed, and not yet confirmed
 
     def owe(self, updates: Updates) -> None:
         for container_id, pinning in updates.items():
@@ -25,18 +24,16 @@ class Outbox:
         # Another container's trouble must not fail the operation that this is the reply to.
         entries = encode.updates(updates, field, MAX_PAYLOAD - len(head), ignore_failure=True)
         self.owed.update(islice(updates.items(), len(entries), None))
-        # The runtime may apply an older push after this reply, so these are said once more.
-        self.owed.update({key: updates[key] for key in self.in_flight if key in updates})
         return b"".join([head, *entries])
 
-    def next_push(self) -> bytes:
-        """Move as many as one message holds from `owed` to `in_flight`."""
+    def next_push(self) -> tuple[set[str], bytes]:
+        """Take as many from `owed` as one message holds."""
         field = pb.UpdateList.UPDATES_FIELD_NUMBER
         entries = encode.updates(self.owed, field, MAX_PAYLOAD, ignore_failure=False)
-        self.in_flight = set(islice(self.owed, len(entries) or 1))  # one too big is given up
-        for container_id in self.in_flight:
+        taken = set(islice(self.owed, len(entries) or 1))  # one too big is given up
+        for container_id in taken:
             del self.owed[container_id]
-        return b"".join(entries)
+        return taken, b"".join(entries)
 
 
 def _over(old: Pinning | None, new: Pinning) -> Pinning:

@@ -15,6 +15,7 @@ from closeknit.nri.link import Link
 from closeknit.nri.session import TOPIC, Session, SynchronizeError
 from closeknit.nri.ttrpc import StatusError
 from closeknit.nri.visit import visit
+from closeknit.nri.ways import Way
 from closeknit.sockets import socket_address
 
 log = logging.getLogger(__name__)
@@ -23,41 +24,36 @@ _FIRST_RETRY_SECONDS = 0.005
 _LAST_RETRY_SECONDS = 0.2  # short, since containers start unpinned meanwhile
 _FAULT_PAUSE_SECONDS = 1.0  # each try makes the runtime list all that it has
 _STEADY_SECONDS = 1.0
-_IDLE_SECONDS = 0.5
 _ABSENT = (errno.ENOENT, errno.ECONNREFUSED)
 
 
 class NriPlugin:
-    def __init__(
-        self, socket: Path, name: str, index: str, handler: NriHandler, always_visit: bool = False
-    ) -> None:
-        """Without `always_visit`, it also suits a runtime that serves only one connection."""
+    def __init__(self, socket: Path, name: str, index: str, handler: NriHandler) -> None:
         self._socket, self._name, self._index, self._handler = socket, name, index, handler
-        self._always_visit = always_visit
         self._session: Session | None = None
         self.traffic = Traffic()
+        self.is_stopping: Callable[[], bool | None] = lambda: None  # any container, if known
 
     @property
     def synchronized(self) -> bool:
         return self._session is not None and self._session.synchronized
 
-    async def until_idle(self) -> None:
-        while session := self._session:
-            if (left := session.activity.last_at + _IDLE_SECONDS - time.monotonic()) <= 0:
-                return
-            await asyncio.sleep(left)
+    def open_way(self) -> Way | None:
+        """How updates may go outside any event just now, if at all."""
+        if not (self._session and self._session.synchronized):
+            return None
+        return self._session.ways.open_at(time.monotonic(), self.is_stopping())
 
-    async def deliver(self, collect: Callable[[], Updates]) -> set[str]:
-        """Update containers outside any event, and return the ids of those known to have failed.
+    async def push(self, updates: Updates) -> set[str]:
+        """Return the ids of those that failed, or raise ConnectionError if that is unknown.
 
-        Raises ConnectionError if the outcome is unknown. A handler must not wait for this: the
-        runtime holds the call back until the event is answered.
+        A handler must not wait for this: the runtime holds it back until the event is answered.
         """
-        if not ((session := self._session) and session.synchronized):
-            raise ConnectionError("not synchronized with the runtime")
-        self._always_visit |= session.activity.overlaps
-        if not (session.push_can_hang and self._always_visit):
-            return await session.pusher.push(collect())
+        return await self._live_session().pusher.push(updates)
+
+    async def visit(self, collect: Callable[[], Updates]) -> None:
+        """Raises ConnectionError if they may not have arrived."""
+        session = self._live_session()
         try:
             await visit(await self._connect(), self._name, self._index, session.outbox, collect)
         except OSError as error:
@@ -65,7 +61,11 @@ class NriPlugin:
                 message = "Updates wait for the next event, since a second connection failed: %s"
                 log.warning(message, error.strerror or error, extra={"topic": "nri visit"})
             raise ConnectionError(str(error)) from None
-        return set()
+
+    def _live_session(self) -> Session:
+        if not (self._session and self._session.synchronized):
+            raise ConnectionError("not synchronized with the runtime")
+        return self._session
 
     async def run(self) -> None:
         clock, retry = asyncio.get_running_loop().time, _FIRST_RETRY_SECONDS

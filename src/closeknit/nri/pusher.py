@@ -58,8 +58,7 @@ class Pusher:
             self._tell(ConnectionError("the connection was closed"))
 
     async def _send_some(self) -> set[str]:
-        payload = self._outbox.next_push()
-        sent = self._outbox.in_flight
+        sent, payload = self._outbox.next_push()
         seconds = _CALL_SECONDS + _SECONDS_PER_CONTAINER * len(sent)
         try:
             reply = await self._link.call("UpdateContainers", payload, seconds)
@@ -67,8 +66,6 @@ class Pusher:
         except (StatusError, DecodeError) as error:
             log.warning("The runtime refused updates: %s", error, extra={"topic": "nri push"})
             return sent  # an error does not say which
-        finally:
-            self._outbox.in_flight = set()
         return {decode.text(update.container_id) for update in failed}
 
     def _tell(self, outcome: set[str] | ConnectionError) -> None:

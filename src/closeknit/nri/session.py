@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import re
 import time
 
 from closeknit.model import wording
@@ -12,7 +11,6 @@ from closeknit.model.runtime import RuntimeContainer
 from closeknit.model.traffic import Traffic
 from closeknit.model.workload import NotPlacedError
 from closeknit.nri import api, decode, encode
-from closeknit.nri.activity import Activity
 from closeknit.nri.api import Event
 from closeknit.nri.census import Census
 from closeknit.nri.link import Link
@@ -20,12 +18,12 @@ from closeknit.nri.outbox import Outbox
 from closeknit.nri.proto import nri_pb2 as pb
 from closeknit.nri.pusher import Pusher
 from closeknit.nri.ttrpc import StatusError
+from closeknit.nri.ways import Ways
 
 log = logging.getLogger(__name__)
 
 TOPIC = "nri"
 _REGISTER_SECONDS = 10.0
-_SAFE_PUSH_VERSION = (0, 12, 1)
 _REFUSABLE = ("CreateContainer", "UpdateContainer")
 
 
@@ -40,8 +38,7 @@ class Session:
         self.outbox = Outbox()
         self._runtime = "the runtime"
         self.pusher = Pusher(link, self.outbox)
-        self.activity = Activity()
-        self.push_can_hang = True  # see visit.py
+        self.ways = Ways()
         self.synchronized = False
 
     async def run(self, name: str, index: str) -> None:
@@ -87,11 +84,11 @@ class Session:
             return await self._synchronize(payload)
         if method == "StateChange":
             change = pb.StateChangeRequest.FromString(payload)
-            self.activity.note(change.event, change.container.id, time.monotonic())
+            self.ways.note(change.event, change.container.id, time.monotonic())
             self._notify(change.event, change)
             return b""
         event, request = Event[method], pb.EventRequest.FromString(payload)
-        self.activity.note(event, request.container.id, time.monotonic())
+        self.ways.note(event, request.container.id, time.monotonic())
         if event is Event.CreateContainer:
             return await self._create(_container(request))
         if event is Event.UpdateContainer:
@@ -106,8 +103,7 @@ class Session:
         request = pb.ConfigureRequest.FromString(payload)
         if request.runtime_name:
             self._runtime = decode.text(b"%s %s" % (request.runtime_name, request.runtime_version))
-        if version := re.match(rb"v?(\d{1,4})\.(\d{1,4})\.(\d{1,4})", request.nri_version):
-            self.push_can_hang = tuple(map(int, version.groups())) < _SAFE_PUSH_VERSION
+        self.ways.meet(request.runtime_name, request.runtime_version, request.nri_version)
         return reply
 
     async def _synchronize(self, payload: bytes) -> bytes:

@@ -1,9 +1,4 @@
-"""Delivers updates outside any event without calling UpdateContainers.
-
-Up to NRI 0.12.0 that call takes two locks in the opposite order to every event, and the runtime
-can hang until it is restarted (containerd#13733). Synchronize takes them rightly. So a second
-plugin connects beside the first, answers its Synchronize with the updates, and leaves.
-"""
+"""A second plugin that connects, answers its Synchronize with some updates, and leaves."""
 
 import asyncio
 from collections.abc import Callable

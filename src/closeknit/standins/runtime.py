@@ -38,7 +38,6 @@ class Runtime:
         socket: Path,
         per_event: bool = False,
         piece: int = MAX_PAYLOAD,
-        nri_version: bytes = b"",
     ) -> None:
         self._socket, self._per_event, self._piece_bytes = socket, per_event, piece
         self._server: asyncio.Server | None = None
@@ -53,7 +52,6 @@ class Runtime:
         self.added_mounts: dict[str, list[BindMount]] = {}
         self.updated: list[str] = []  # a container's id for each update applied
         self.pushes = 0  # calls of UpdateContainers
-        self.nri_version = nri_version
         self.failing: set[str] = set()  # containers that cannot be updated
 
     async def __aenter__(self) -> Self:
@@ -222,9 +220,7 @@ class Runtime:
 
     async def _welcome(self, link: Link, registered: asyncio.Event) -> None:
         await registered.wait()
-        request = pb.ConfigureRequest(
-            runtime_name=b"containerd", runtime_version=b"stand-in", nri_version=self.nri_version
-        )
+        request = pb.ConfigureRequest(runtime_name=b"containerd", runtime_version=b"stand-in")
         answer = await link.call("Configure", request.SerializeToString(), _CALL_SECONDS)
         async with self._lock:
             events = pb.ConfigureResponse.FromString(answer).events

@@ -106,3 +106,5 @@ FAULTS = [
     containerd_restarts,
     api_server_restarts,
 ]
+# Under the others, the kubelet or containerd gives up on a pod that is just starting.
+FAIL_NO_POD = set(FAULTS) - {gpus_vanish, kubelet_restarts, containerd_restarts}

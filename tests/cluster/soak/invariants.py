@@ -69,7 +69,19 @@ class Invariants:
 
     @property
     def followed(self) -> int:
-        return len(self._first_exclusive)
+        """Exclusive containers that have been watched for a move, the probes apart."""
+        return sum(kind_of(pod) != "probe" for pod in self._first_exclusive)
+
+    def failed_pods(self) -> dict[str, str]:
+        """With the reasons. A full node is no fault, since deleted pods take a moment to go."""
+        statuses = {
+            pod["metadata"]["name"]: pod["status"] for pod in self._lab.get("pods")["items"]
+        }
+        return {
+            name: json.dumps(status)
+            for name, status in statuses.items()
+            if status["phase"] == "Failed" and not status.get("reason", "").startswith("OutOf")
+        }
 
     def broken(self) -> list[str]:
         """What may still heal. What cannot, such as a move, fails at once."""
@@ -109,7 +121,7 @@ class Invariants:
         for one in self.running.values():
             pinned = [cpus for cpus in one.history if cpus]
             if one.kind in EXCLUSIVE_CPUS and pinned:
-                own = self._first_exclusive.setdefault(one.id, exclusive[one.pod])
+                own = self._first_exclusive.setdefault(one.pod, exclusive[one.pod])
                 assert own == exclusive[one.pod], f"{one.pod} had {own}, and was moved"
                 kept = own.__le__ if one.kind == "mixed" else own.__eq__
                 assert all(map(kept, pinned)), f"{one.pod} was moved: {[*map(str, pinned)]}"

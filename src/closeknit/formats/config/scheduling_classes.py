@@ -5,7 +5,7 @@ from collections.abc import Collection
 from closeknit.formats.config.class_names import by_name, optional_integer, reference
 from closeknit.formats.fields import Field, suggestion
 from closeknit.model.pod import Qos
-from closeknit.model.policy import SchedulingClass
+from closeknit.model.policy import IO_CLASSES, SCHEDULER_FLAGS, SCHEDULER_POLICIES, SchedulingClass
 
 _CLASSES, _BY_NAMESPACE, _BY_QOS = KEYS = (
     "schedulingClasses",
@@ -24,17 +24,6 @@ _CLASS_KEYS = (
     "ioClass",
     "ioPriority",
 )
-_POLICIES = ("none", "other", "fifo", "rr", "batch", "iso", "idle", "deadline")
-_FLAGS = (
-    "reset-on-fork",
-    "reclaim",
-    "dl-overrun",
-    "keep-policy",
-    "keep-params",
-    "util-clamp-min",
-    "util-clamp-max",
-)
-_IO_CLASSES = ("none", "rt", "be", "idle")
 _MAX_TIME = (1 << 63) - 1
 _QOS = {qos.lower(): qos for qos in Qos}
 
@@ -62,14 +51,14 @@ def read_by_qos(spec: Field, defined: Collection[str]) -> dict[Qos, str]:
 def _read(name: str, field: Field) -> SchedulingClass:
     return SchedulingClass(
         name=name,
-        policy=_optional_choice(field["policy"], _POLICIES),
+        policy=_optional_choice(field["policy"], SCHEDULER_POLICIES),
         priority=optional_integer(field["priority"], 0, 99),
-        flags=tuple(flag.choice(_FLAGS, "") for flag in field["flags"].elements()),
+        flags=tuple(flag.choice(SCHEDULER_FLAGS, "") for flag in field["flags"].elements()),
         nice=optional_integer(field["nice"], -20, 19),
         runtime=optional_integer(field["runtime"], 0, _MAX_TIME),
         deadline=optional_integer(field["deadline"], 0, _MAX_TIME),
         period=optional_integer(field["period"], 0, _MAX_TIME),
-        io_class=_optional_choice(field["ioClass"], _IO_CLASSES),
+        io_class=_optional_choice(field["ioClass"], IO_CLASSES),
         io_priority=optional_integer(field["ioPriority"], 0, 7),
     )
 

@@ -122,7 +122,16 @@ class Agent:
     def _start_cpu(self, policy: Policy) -> None:
         self.cpu = CpuPolicy(self._root, policy, self._options.cpu)
         self.cpu.books.on_unmet = self._tell_pod
+        self.cpu.plugin.is_stopping = self._is_stopping
         self._cpu_slot.replace(self.cpu.services())
+
+    def _is_stopping(self) -> bool | None:
+        """Whether a container's pod is being deleted. The runtime tells only afterwards."""
+        if not (self.cpu and self.link) or (pods := self.link.pods) is None:
+            return None
+        leaving = {uid for uid, pod in pods.items() if pod.is_terminating}
+        workloads = (one.workload for one in self.cpu.books.ledger.placed.values())
+        return bool(leaving) and any(w.pod_uid in leaving and not w.is_hold for w in workloads)
 
     def _start_gpu(self, settings: GpuSettings | None) -> None:
         """A new plugin takes the old one's place, which running pods do not notice."""

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from closeknit.model.nri_handler import Updates
 from closeknit.model.runtime import Pinning, RuntimeContainer
 from closeknit.nri.plugin import NriPlugin
+from closeknit.nri.ways import Way
 from closeknit.placement.ledger import Ledger
 from closeknit.placement.pinning import difference, pinning_of
 
 _UNKNOWN = Pinning()
+_LOOK_SECONDS = 0.2
 _RETRY_SECONDS = 2.0
 
 
@@ -27,12 +29,13 @@ class Courier:
         self._wake = asyncio.Event()
 
     def restart(self, containers: Sequence[RuntimeContainer]) -> None:
+        doubted = self._due - self._told.keys()
+        doubted |= {id_ for id_, updated in self._unstarted.items() if updated}
         self._told.clear()
-        early = {id_ for id_, updated in self._unstarted.items() if updated}
         self._unstarted = {one.id: False for one in containers if not one.started}
         for container in containers:
             self._observe(container)
-        self.doubt(early)
+        self.doubt(doubted)
 
     def creating(self, container_id: str) -> Pinning:
         """Return its first settings, which the caller must deliver."""
@@ -97,12 +100,13 @@ class Courier:
     async def run(self, plugin: NriPlugin) -> None:
         while True:
             await self._wake.wait()
-            await plugin.until_idle()  # in a burst of events, a reply takes them along
-            self._wake.clear()
-            if any(self._changes()):
-                await self._deliver(plugin)
+            await asyncio.sleep(_LOOK_SECONDS)
+            if way := plugin.open_way():
+                self._wake.clear()
+                if any(self._changes()):
+                    await self._deliver(plugin, way)
 
-    async def _deliver(self, plugin: NriPlugin) -> None:
+    async def _deliver(self, plugin: NriPlugin, way: Way) -> None:
         sent: dict[str, Pinning] = {}
 
         def collect() -> Updates:
@@ -111,7 +115,10 @@ class Courier:
             return updates
 
         try:
-            failed = await plugin.deliver(collect)
+            if way is Way.VISIT:
+                await plugin.visit(collect)
+                return
+            failed = await plugin.push(collect())
         except ConnectionError:
             self.doubt(sent)
             await asyncio.sleep(_RETRY_SECONDS)

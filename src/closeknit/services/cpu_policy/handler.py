@@ -60,10 +60,12 @@ class PolicyHandler:
             Running(self._found(one, remembered.get(one.id)), one.cpus, one.mems)
             for one in _latest_instances(containers)
         ]
-        adoption, is_first = adopt(policy, running, remembered), books.remembered is not None
+        adoption = adopt(policy, running, remembered)
         books.reopen(adoption.ledger)
         books.courier.restart(containers)
-        if is_first:  # our predecessor may have ended before it could repeat a lost update
+        if (
+            not books.placements
+        ):  # our predecessor may have ended before it could repeat a lost update
             placed = books.ledger.placed.items()
             books.courier.doubt(i for i, one in placed if one.placement.sharing is Sharing.POOL)
         for container in containers:

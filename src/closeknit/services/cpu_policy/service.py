@@ -30,7 +30,6 @@ class PolicyOptions(Struct, frozen=True, kw_only=True):
     plugin_index: str
     state_folder: Path
     pod_resources_socket: Path
-    always_visit: bool = False  # see NriPlugin
 
 
 class CpuPolicy:
@@ -43,11 +42,7 @@ class CpuPolicy:
             self.books, HintReader(root, policy.machine), self._pod_devices
         )
         self.plugin = NriPlugin(
-            options.nri_socket,
-            options.plugin_name,
-            options.plugin_index,
-            self._handler,
-            options.always_visit,
+            options.nri_socket, options.plugin_name, options.plugin_index, self._handler
         )
         rivals.notice_state_files(root.look())
         _describe(policy)
