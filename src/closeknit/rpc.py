@@ -14,6 +14,7 @@ from grpclib.const import Cardinality, Handler
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from grpclib.protocol import H2Protocol
 from grpclib.server import Server, Stream
+from h2.connection import H2Connection
 
 from closeknit.sockets import is_served, socket_address
 
@@ -21,6 +22,9 @@ Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 
 CALL_ERRORS = (OSError, GRPCError, StreamTerminatedError, ProtocolError)  # time-outs are OSErrors
+
+# The kubelet keeps one connection for months, and the default would remember 10 MiB of its calls.
+H2Connection.MAX_CLOSED_STREAMS = 256
 
 
 class Method(Generic[Request, Reply]):
