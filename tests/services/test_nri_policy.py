@@ -125,6 +125,19 @@ async def test_a_second_synchronize_does_not_read_the_pods_again(node):
         assert node.cpus("a") == own  # no real runtime changes them, so this shows what was read
 
 
+@pytest.mark.parametrize("created_at", [0, 5])
+async def test_an_instance_that_runs_outranks_one_that_never_started(node, created_at):
+    async with node.runtime:
+        await node.run("x", "B", 40)
+        running = node.runtime.containers["x"]
+        stale = replace(running, id="stale", started=False, created_at=created_at)
+        node.runtime.containers["stale"] = stale
+        async with node.plugin():
+            own = await node.run("a", "G", 2)
+            assert node.cpus("x")
+            assert not node.cpus("x") & own
+
+
 async def test_it_places_even_if_it_cannot_write_its_state(node):
     node.state.write_text("a file where the folder should be")
     async with node.runtime, node.plugin():

@@ -172,9 +172,14 @@ class PolicyHandler:
 
 
 def _latest_instances(containers: Sequence[RuntimeContainer]) -> list[RuntimeContainer]:
-    """Oldest first. Without times, one that has yet to start is newer than one that runs."""
-    in_order = sorted(containers, key=lambda one: (one.created_at, not one.started))
-    return list({(one.pod.uid or one.pod.id, one.name): one for one in in_order}.values())
+    """Oldest first. One that runs wins: a restart of the runtime can leave one that never will."""
+    in_order = sorted(containers, key=lambda one: (not one.started, one.created_at))
+    latest: dict[tuple[str, str], RuntimeContainer] = {}
+    for one in in_order:
+        key = one.pod.uid or one.pod.id, one.name
+        if key not in latest or one.started == latest[key].started:
+            latest[key] = one
+    return list(latest.values())
 
 
 def _refusal(verb: str, workload: Workload, error: NotPlacedError) -> NotPlacedError:
