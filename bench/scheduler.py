@@ -248,8 +248,10 @@ def _table(title: str, small: dict[str, list[float]], large: dict[str, list[floa
             latency("filter, a shape with no shortcut, repeated, worst", "rare repeated", 100, 25),
             latency("the same, CPU time, new", "rare new cpu", 100),
             latency("the same, CPU time, repeated", "rare repeated cpu", 100),
-            latency("the same among nodes with the CPU policy alone, new", "confined new", 100),
-            latency("the same among those, repeated, worst", "confined repeated", 100),
+            latency(
+                "the same among nodes with the CPU policy alone, new", "confined new", 100, 250
+            ),
+            latency("the same among those, repeated, worst", "confined repeated", 100, 25),
             latency("prioritize, p99", "scores", 99),
             latency("reserve, p99", "reserve", 99),
             Figure("resident memory, peak", large["rss"][0], "MiB", Target(400), small["rss"][0]),
