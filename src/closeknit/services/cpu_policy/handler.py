@@ -8,13 +8,7 @@ from msgspec.structs import replace
 
 from closeknit.host.discovery.device_hints import HintReader
 from closeknit.model.nri_handler import Updates
-from closeknit.model.runtime import (
-    Adjustment,
-    BindMount,
-    Cgroup,
-    RuntimeContainer,
-    RuntimePod,
-)
+from closeknit.model.runtime import Adjustment, BindMount, Cgroup, RuntimeContainer, RuntimePod
 from closeknit.model.workload import NotPlacedError, Placed, Sharing, Workload
 from closeknit.placement import decide
 from closeknit.placement.adopt import Adoption, Running, adopt
@@ -63,9 +57,8 @@ class PolicyHandler:
         adoption = adopt(policy, running, remembered)
         books.reopen(adoption.ledger)
         books.courier.restart(containers)
-        if (
-            not books.placements
-        ):  # our predecessor may have ended before it could repeat a lost update
+        # Our predecessor may have ended before it could repeat a lost update.
+        if not books.placements:
             placed = books.ledger.placed.items()
             books.courier.doubt(i for i, one in placed if one.placement.sharing is Sharing.POOL)
         for container in containers:
