@@ -298,7 +298,6 @@ async def test_xpumd_is_followed_however_its_stream_ends(node, monkeypatch):
                 await node.well()
                 sidecar.outbox.put(end)
                 await eventually(lambda count=count: len(sidecar.requests) == count)
-                await asyncio.sleep(0.05)  # for the old stream's thread to let go of the outbox
             assert monitor.memory_bytes == {GPU: 3 << 30}
             monkeypatch.setattr(health, "STALE_SECONDS", 0.5)
             sidecar.report(GPU, 4)

@@ -2,6 +2,7 @@
 
 import queue
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -80,10 +81,12 @@ class Xpumd(_Server):
 
     def _watch(self, request, context):
         self.requests.append(request)
-        while context.is_active():
+        turn = len(self.requests)
+        while context.is_active() and turn == len(self.requests):  # news goes to the newest stream
             try:
-                message = self.outbox.get(timeout=0.01)
+                message = self.outbox.get_nowait()
             except queue.Empty:
+                time.sleep(0.005)
                 continue
             if message is self.END:
                 return

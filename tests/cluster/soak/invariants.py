@@ -46,7 +46,8 @@ class Running:
 
 
 def running_containers(lab: Lab) -> Iterator[Running]:
-    for container in lab.exec("runc", "--root=/run/containerd/runc/k8s.io", "list", "-q").split():
+    listed = json.loads(lab.exec("runc", "--root=/run/containerd/runc/k8s.io", "list", "-f=json"))
+    for container in [one["id"] for one in listed or () if one["status"] == "running"]:
         spec = json.loads(lab.outside(f"{_BUNDLES}/{container}/config.json").read_text())
         if spec["annotations"]["io.kubernetes.cri.container-type"] == "container":
             history = lab.outside(f"/run/lab/cpusets/{container}.history").read_text()
