@@ -1,5 +1,7 @@
 """The variables that the kubelet's checkpoint says a device plugin gave each container."""
 
+from contextlib import suppress
+
 import msgspec
 from google.protobuf.message import DecodeError
 from msgspec import Struct, field
@@ -23,13 +25,16 @@ class _Checkpoint(Struct, rename="pascal"):
     data: _Data
 
 
-def granted_environment(checkpoint: bytes, key: ClaimKey) -> dict[str, str]:
-    """Empty if it does not tell."""
+def granted_variable(checkpoint: bytes, name: str) -> dict[ClaimKey, str]:
+    """Its value for each grant; "" or no entry where the checkpoint does not tell."""
     try:
         entries = msgspec.json.decode(checkpoint, type=_Checkpoint).data.pod_device_entries
-        for entry in entries or ():
-            if (entry.pod_uid, entry.container_name, entry.resource_name) == key:
-                return dict(ContainerAllocateResponse.FromString(entry.alloc_resp or b"").envs)
-    except (msgspec.DecodeError, DecodeError):
-        pass
-    return {}
+    except msgspec.DecodeError:
+        return {}
+    values = {}
+    for entry in entries or ():
+        with suppress(DecodeError):
+            reply = ContainerAllocateResponse.FromString(entry.alloc_resp or b"")
+            key = ClaimKey(entry.pod_uid, entry.container_name, entry.resource_name)
+            values[key] = reply.envs.get(name, "")
+    return values

@@ -77,9 +77,8 @@ class Originals:
 
     def save(self) -> None:
         """Wait until the disk has them. Never raises: the next call tries again."""
-        if self.values == self._saved and bool(self.values) == has_originals(
-            self._file.path.parent
-        ):
+        is_there = has_originals(self._file.path.parent)  # somebody may have removed it
+        if self.values == self._saved and is_there == bool(self.values):
             return
         content = power_originals.encode(self._boot_id, self.values) if self.values else None
         if not self._on_disk or self._file.save(content):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from closeknit.formats.reports.agent_status import AgentStatus, GpuStatus, PartStatus
 from closeknit.gpu.pools import pool_of
+from closeknit.gpu.shares import card_of
 from closeknit.model.gpu_claim import Claim
 from closeknit.model.occupancy import Occupancy, Occupant
 from closeknit.model.pod import Role
@@ -55,7 +56,7 @@ def _unplaced(claims: Sequence[Claim], cpu: CpuPolicy | None) -> Iterator[Claim]
 
 
 def _gpus_only(claim: Claim) -> ContainerPlan:
-    cards = tuple({device_id.rpartition("-")[0]: None for device_id in claim.ids})
+    cards = tuple(dict.fromkeys(map(card_of, claim.ids)))
     return ContainerPlan(
         name=claim.key.container, gpus=cards, why=claim.why + claim.unmet, unmet=claim.unmet
     )

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 from closeknit.formats.annotations.gpu_orders import make_request
@@ -15,7 +16,7 @@ from closeknit.gpu.fractions.reconcile import reconcile
 from closeknit.gpu.stock import Stock
 from closeknit.host.files.folder import Folder
 from closeknit.host.state.state_file import StateFile
-from closeknit.kubelet.granted import granted_environment
+from closeknit.kubelet.granted import granted_variable
 from closeknit.model.errors import InputError
 from closeknit.model.gpu_claim import Claim, ClaimKey
 from closeknit.model.pod import Pod
@@ -66,10 +67,8 @@ class Bookkeeper:
             k: at for k, at in self._booked_at.items() if now - at < _UNCONFIRMED_SECONDS
         }
         known = self._stock(), self.claims, held, self._pods(), self._booked_at
-        self._replace(reconcile(*known, make_request, self._mask_of))
-
-    def _mask_of(self, key: ClaimKey) -> str:
-        return granted_environment(self._checkpoint, key).get(MASK, "")
+        masks = cache(partial(granted_variable, self._checkpoint, MASK))  # seldom needed
+        self._replace(reconcile(*known, make_request, lambda key: masks().get(key, "")))
 
     def _save(self) -> None:
         self._is_saved = self._file.save(gpu_claims.encode(self.claims.values()))
