@@ -102,9 +102,11 @@ STRANGERS = st.sampled_from(
     st.lists(STRANGERS, max_size=1),
     st.integers(0, 1),
     st.sampled_from([1, 2, 5, 48]),
+    st.sampled_from([101, 101, 50, 1]),  # with fewer, some of the IDs are no longer offered
 )
-def test_ids_as_they_arrive_get_the_answer_of_a_plain_list(policy, ours, odd, held, size):
-    resource = Resource("i915", tuple(device(card, 101, card % 2) for card in (0, 1, 10, 111, 256)))
+def test_ids_as_they_arrive_get_the_answer_of_a_plain_list(policy, ours, odd, held, size, shares):
+    cards = (0, 1, 10, 111, 256)
+    resource = Resource("i915", tuple(device(card, shares, card % 2) for card in cards))
     asked = pb.ContainerPreferredAllocationRequest(
         available_ids=odd + ours, must_include_ids=ours[:held], allocation_size=size
     )
@@ -112,6 +114,14 @@ def test_ids_as_they_arrive_get_the_answer_of_a_plain_list(policy, ours, odd, he
     arrived, plain = read_preferred_request(asked), PreferredRequest(odd + ours, ours[:held], size)
     assert prefer(policy, resource, arrived) == prefer(policy, resource, plain)
     assert (list(arrived.available), arrived.must_include) == (odd + ours, ours[:held])
+
+
+@pytest.mark.parametrize("policy", AllocationPolicy)
+def test_shares_that_are_no_longer_offered_do_not_shorten_the_answer(policy):
+    resource = Resource("i915", (device(0, 2), device(1, 2), device(2, 2)))
+    free = ["card0-2", "card1-2", "card1-3", "card1-4", "card2-0", "card2-1"]
+    asked = pb.ContainerPreferredAllocationRequest(available_ids=free, allocation_size=2)
+    assert prefer(policy, resource, read_preferred_request(asked)) == ["card2-0", "card2-1"]
 
 
 def test_ids_of_the_usual_form_are_counted_without_being_unpacked():

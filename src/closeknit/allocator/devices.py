@@ -29,9 +29,11 @@ def prefer_devices(
     and the allocation policy decides among the rest. The answer is short if too few have room.
     """
     inventory, name = node.inventory, full_name(resource.name)
-    if withheld := withheld_ids(node):  # the kubelet may not have heard of them yet
-        withheld -= set(offer.must_include)
-        offer = replace(offer, available=[id_ for id_ in offer.available if id_ not in withheld])
+    # The kubelet may not have heard yet of IDs that are withheld or gone. The allocation policy
+    # skips the latter itself, without unpacking them.
+    if (withheld := withheld_ids(node)) or request or inventory.labels.preferred:
+        usable, must = resource.ids - withheld if withheld else resource.ids, offer.must_include
+        offer = replace(offer, available=[i for i in offer.available if i in usable or i in must])
     chooser: Chooser = partial(choose_shares, inventory, resource)
     if request:
         allocations = node.gpu_allocations

@@ -39,7 +39,7 @@ def prefer(
 
 
 class _FreeShares(Struct, frozen=True):
-    """A request's available IDs, by GPU. IDs of a GPU that has just gone are left out."""
+    """A request's available IDs, by GPU. IDs that are no longer offered are left out."""
 
     counts: Counter[int]  # by position in the resource, in the order of the request
     of: Callable[[Device], Container[str]]
@@ -69,6 +69,8 @@ def _read_packed(resource: Resource, ids: PackedIds) -> _FreeShares:
     numbers = msgspec.json.decode(b"[0%b]" % ids.packed.translate(_TO_COMMAS, _FILLER))
     if len(numbers) != 1 + 2 * len(ids):
         raise ValueError
+    if max(numbers[2::2]) >= min(len(device.ids) for device in resource.devices):
+        raise ValueError  # the kubelet has not heard yet that there are fewer shares
     cards = uncounted = bytes(bytearray(numbers[1::2]))
     positions = {device.name: at for at, device in enumerate(resource.devices)}
     counts: Counter[int] = Counter()

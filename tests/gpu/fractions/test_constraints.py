@@ -1,16 +1,19 @@
 """gas-allow, gas-deny, gas-same-gpu and gas-allocate-single-numa, through the whole allocator."""
 
 import pytest
+from msgspec.structs import replace
 
-from closeknit.allocator.devices import allocate_devices
+from closeknit.allocator.devices import allocate_devices, prefer_devices
 from closeknit.allocator.pods import KubeletDevices, PodRefusedError, admit_pod
 from closeknit.allocator.state import NodeState
+from closeknit.gpu.card_labels import read_labels
 from closeknit.gpu.fractions.annotations import make_request
 from closeknit.gpu.fractions.reasons import GpuWhy
 from closeknit.gpu.settings import AllocationPolicy
+from closeknit.model.devices import PreferredRequest
 from closeknit.model.pod import Role
 from tests.support.gpu_claims import by_plugin
-from tests.support.sharing import I915, card, cards, container, inventory_of, pod
+from tests.support.sharing import I915, card, cards, container, gas, inventory_of, pod, tas
 
 SAME, ONE_NUMA = {"gas-same-gpu": "a,b"}, {"gas-allocate-single-numa": "false"}
 
@@ -125,3 +128,14 @@ def test_what_cannot_be_kept_is_a_warning():
     request = make_request(running, *running.containers, I915)
     node = allocate_devices(node_of(0, 0), I915, ["card0-0"], request, is_final=True)
     assert "gas-deny was not followed" in str(*node.devices[request.key].warnings)
+
+
+@pytest.mark.parametrize("annotations", [gas("card1"), {"gas-allow": "card1"}, {}])
+def test_a_share_that_is_no_longer_offered_is_not_preferred(annotations):
+    inventory = inventory_of(card(0), card(1), shares=3)
+    labels = read_labels(tas("prefer-gpu=card1"), {}, with_fractions=True)[0]
+    node, asking = NodeState(inventory=replace(inventory, labels=labels)), container()
+    request = make_request(pod("p", asking, annotations=annotations), asking, I915)
+    offer = PreferredRequest(["card0-0", "card1-10", "card1-2"], (), 1)
+    known = request if annotations else None
+    assert prefer_devices(node, inventory.resources[I915], offer, known) == ["card1-2"]
