@@ -548,6 +548,7 @@ def usage_with_added_keys():
     container = replace(placed.container, pod_resources=Resources(cpu=4000), hints=hints, **flags)
     container = replace(container, claims=("uid/cpus (claimed)",), claimed_memory=5)
     placement = replace(placed.placement, unconfined=True, claimed=IdSet(6))
+    placement = replace(placement, why=(Why.MOVED_FROM_FULL(pool="root", before="socket #0"),))
     held = HeldTokens(frozenset(["numa0-1"]), "a/b", is_init=True, was_created=True)
     return NodeUsage(
         placed=(CpuAllocation(container, placement),),
@@ -726,9 +727,8 @@ def test_a_model_field_is_carried_or_is_known_to_stay_on_the_node(kind):
     is_pod_text = kind is usage_wire._Expression  # a balloon type's expression is carried whole
     staying = "values separator" if is_pod_text else STAYS_ON_THE_NODE.get(model, "")
     assert in_model - on_wire == set(staying.split())
-    assert on_wire - in_model == {Placement: {"unmet"}, PreparedClaim: {"gpus", "cpus"}}.get(
-        model, set()
-    )
+    derived = {Placement: {"unmet", "moved_from"}, PreparedClaim: {"gpus", "cpus"}}
+    assert on_wire - in_model == derived.get(model, set())
 
 
 def test_the_wire_borrows_only_enums_with_known_values_and_no_struct():

@@ -167,6 +167,11 @@ def test_fast_paths_agree_under_the_labels_and_annotations_of_gas() -> None:
     assert min(answers[Verdict.ADMITTED], answers[Verdict.REFUSED], answers[None]) > 25
 
 
+def test_the_report_says_enough_to_predict_a_moved_containers_return() -> None:
+    """In this history, the end of an init container lets another go back to its socket."""
+    assert compare(113, labelled_setup, constrained_pod)[Verdict.ADMITTED]
+
+
 @pytest.mark.parametrize("full_cores", [False, True])
 def test_the_fast_path_for_strict_hints_agrees(full_cores: bool) -> None:
     draw, answers = random.Random(1), Counter[Verdict]()

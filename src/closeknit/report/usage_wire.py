@@ -20,6 +20,7 @@ from closeknit.cpupolicy.container import (
 )
 from closeknit.cpupolicy.reasons import Why
 from closeknit.cpupolicy.settings import Level, Operator, Priority
+from closeknit.cpupolicy.topology_aware.sharers import moved_from
 from closeknit.gpu.fractions.allocation import AllocationKey, DeviceAllocation, GpuShare
 from closeknit.model.devices import DeviceType
 from closeknit.model.idset import EMPTY, IdSet
@@ -143,6 +144,7 @@ class _Placement(Wire, frozen=True):
     unconfined: bool = False
     claimed: IdSet = EMPTY
     group: str = ""
+    moved_from: str = ""  # the pool that it returns to when there is room
 
 
 class _CpuAllocation(Wire, frozen=True):
@@ -240,7 +242,7 @@ def _without_pod_text(placed: CpuAllocation) -> _CpuAllocation:
     """Text that a pod's author wrote stays on the node.
 
     To predict which containers move, the scheduler only has to know that a container has affinity
-    rules, hints or warnings.
+    rules, hints or warnings, and where it was moved from.
     """
     container = convert(placed.container, _Container)
     preferences = container.preferences
@@ -251,9 +253,10 @@ def _without_pod_text(placed: CpuAllocation) -> _CpuAllocation:
         for hint in container.hints
     )
     unmet = tuple(warning.code.name for warning in placed.placement.warnings)
+    placement = convert(placed.placement, _Placement)
     return _CpuAllocation(
         replace(container, preferences=preferences, hints=tuple(hints)),
-        replace(convert(placed.placement, _Placement), unmet=unmet),
+        replace(placement, unmet=unmet, moved_from=moved_from(placed.placement)),
     )
 
 
@@ -336,6 +339,7 @@ def _preferences(wire: _Preferences) -> Preferences:
 
 
 def _placement(wire: _Placement) -> Placement:
+    home = wire.moved_from
     return Placement(
         pool=wire.pool,
         sharing=wire.sharing,
@@ -347,6 +351,7 @@ def _placement(wire: _Placement) -> Placement:
         unconfined=wire.unconfined,
         claimed=wire.claimed,
         group=wire.group,
+        why=(Why.MOVED_FROM_FULL(pool=wire.pool, before=home),) if home else (),
         warnings=tuple([Why.RECORDED(text=f"{code}.") for code in wire.unmet]),
     )
 

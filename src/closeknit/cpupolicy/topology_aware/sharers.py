@@ -4,7 +4,7 @@ These functions change the state that they are given, which is a copy.
 """
 
 from closeknit.cpupolicy import zones
-from closeknit.cpupolicy.container import CpuAllocation, Sharing
+from closeknit.cpupolicy.container import CpuAllocation, Placement, Sharing
 from closeknit.cpupolicy.demand import Anchor, anchor_of, useful_width
 from closeknit.cpupolicy.layout import Pool
 from closeknit.cpupolicy.locality import is_local
@@ -87,12 +87,17 @@ def way_back(state: PoolState, placed: CpuAllocation, home: Pool, anchor: Anchor
     return found
 
 
+def moved_from(placement: Placement) -> str:
+    """Return the pool in which a container was before its first move, if it has been moved."""
+    moves = (one for one in placement.why + placement.warnings if one.code in _MOVES)
+    return next((str(one.values["before"]) for one in moves), "")
+
+
 def move_back(state: PoolState, placed: CpuAllocation) -> None:
     """Undo a container's moves, as far as there is room. Its exclusive CPUs stay as they are."""
     container, placement = placed.container, placed.placement
-    first = next((one for one in placement.why + placement.warnings if one.code in _MOVES), None)
-    home = state.layout.pool_named.get(str(first.values["before"])) if first else None
-    if not (first and home and (pool := way_back(state, placed, home, Anchor.LOOSE))):
+    home = state.layout.pool_named.get(moved_from(placement))
+    if not (home and (pool := way_back(state, placed, home, Anchor.LOOSE))):
         return
     state.remove(container.id)
     zone = zones.home_zone(state, container, pool.cpus, zones.is_cold(state, placed))
