@@ -40,7 +40,7 @@ class Obstacle(Enum):
 
 
 class Move(Struct, kw_only=True):
-    """One interrupt that is not on the CPUs where it belongs."""
+    """One interrupt's way from its original CPUs to those where it belongs."""
 
     number: int
     target: Target
@@ -54,9 +54,10 @@ class Move(Struct, kw_only=True):
 
 class Outcome(Struct, frozen=True):
     table: Table = Table({})
-    moves: tuple[Move, ...] = ()  # those that failed too
+    moves: tuple[Move, ...] = ()  # of this pass, with those that failed
     targets: Mapping[int, Target] = {}  # of the interrupts that a rule names
     unmatched: tuple[tuple[str, tuple[str, ...]], ...] = ()  # owners, with their entries
+    moved: tuple[Move, ...] = ()  # of every interrupt that is off its original CPUs now
 
 
 class IrqWriter:
@@ -78,13 +79,15 @@ class IrqWriter:
         self._follow(steering, read_interrupts(self._root) if steering.rules else Table({}))
         recorded = (int(key) for key in self._originals.values if is_number(key))
         numbers = sorted({*self._targets, *recorded})
-        moves = [move for number in numbers if (move := self._prepare(number, steering.machine))]
+        known = [move for number in numbers if (move := self._prepare(number, steering.machine))]
+        moves = tuple(move for move in known if move.obstacle or move.wanted != move.actual)
         self._originals.save()
         for move in moves:
             if move.obstacle is None:
                 self._write(move)
         self._originals.save()
-        return Outcome(self._table, tuple(moves), self._targets, self._unmatched)
+        moved = tuple(move for move in known if move.actual != move.original)
+        return Outcome(self._table, moves, self._targets, self._unmatched, moved)
 
     def restore(self, machine: Machine) -> list[Discrepancy]:
         """Restore every original. An original that cannot be restored stays recorded."""
@@ -105,7 +108,7 @@ class IrqWriter:
             self._unmatched = tuple(unmatched(steering, table))
 
     def _prepare(self, number: int, machine: Machine) -> Move | None:
-        """Return the interrupt's move, if it needs one, and record its original."""
+        """Return the interrupt's move, and record its original if that is still to be made."""
         key, target = str(number), self._targets.get(number) or Target()
         try:
             actual = self._read(number)
@@ -122,9 +125,9 @@ class IrqWriter:
         wanted = target.cpus(original, machine)
         if wanted == actual == original:
             self._forget(key)
-        if wanted == actual:
-            return None
         move = Move(number=number, target=target, original=original, actual=actual, wanted=wanted)
+        if wanted == actual:
+            return move
         if wanted != original and self._unmovable.get(number) == self._table.title(number):
             move.obstacle = Obstacle.UNMOVABLE
             return move

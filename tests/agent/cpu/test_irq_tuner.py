@@ -17,12 +17,14 @@ from closeknit.cpuclass.sysfs_parts import Attributes
 from closeknit.cpupolicy.interrupts import steering_of
 from closeknit.cpupolicy.reasons import Why
 from closeknit.cpupolicy.topology_aware.policy import TopologyAware
+from closeknit.demo.demo import manifest
+from closeknit.demo.node import Node
 from closeknit.demo.runtime import RefusedError
 from closeknit.host.root import Root
 from closeknit.model.errors import InputError, NotPlacedError
 from closeknit.model.idset import CpuSet
 from tests.support import balloons
-from tests.support.cli import closeknit
+from tests.support.cli import closeknit, closeknit_json
 from tests.support.interrupts import Interrupts
 from tests.support.placement import admitted, container, empty_state, reconfigure, warnings_of
 from tests.support.policy_node import PolicyNode
@@ -57,6 +59,46 @@ async def test_claims_and_masks_follow_a_container_and_survive_a_kill(node):
     result = closeknit("restore", f"--root={node.root}", f"--state-dir={node.state}")
     assert (result.exit_code, irqs.all()) == (0, before)
     assert "Traceback" not in node.log
+
+
+async def test_status_lists_the_moved_interrupts_even_after_a_restart(tmp_path):
+    def status():
+        return closeknit_json("status", "--root", tmp_path)["interrupts"]
+
+    async def until_listed(count):
+        async with asyncio.timeout(20):
+            while len((await node.status()).interrupts) != count:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+
+    node, pod = Node(tmp_path, "server"), manifest("a", {"cpu": 2})
+    irqs, pod["metadata"]["annotations"] = Interrupts(tmp_path), {KEY: ETH}
+    node.config.write_text("cpuPolicy: {pinCPU: true}")
+    async with node:
+        async with node.agent():
+            await node.until_served()
+            assert status() == []
+            await node.run(pod)
+            await until_listed(3)
+        async with node.agent():
+            await node.until_served()
+            await until_listed(3)
+            listed, text = status(), closeknit("status", "--root", tmp_path).stdout
+            own, rest = irqs[30], irqs[40]
+            await node.delete("a")
+            await until_listed(0)
+    # The mask names the serial port's interrupt too, but that was never on those CPUs.
+    assert [one["number"] for one in listed] == [30, 31, 40]
+    assert listed[2] == {
+        "number": 40,
+        "description": "IR-PCI-MSIX-0000:5e:00.0 1-edge nvme0q1",
+        "cpus": list(ALL - own),
+        "original_cpus": list(ALL),
+        "asked_by": ["default/a/main"],
+    }
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert "IRQ affinity: has moved 3 interrupts" in lines
+    assert f"30-31 ice-eth0-TxRx-0 and 1 more {own} 0-63 default/a/main" in lines
+    assert f"40 nvme0q1 {rest} 0-63 default/a/main" in lines
 
 
 async def test_a_node_that_does_not_ask_loads_nothing(node, monkeypatch):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from threading import Lock
 
+from closeknit.agent.monitoring.status_format import InterruptStatus
 from closeknit.agent.problems import Problem, Severity, Subject
 from closeknit.agent.store import Store
 from closeknit.cpupolicy.interrupts import steering_of
@@ -39,6 +40,8 @@ class IrqWhy(Code):
 
 
 class IrqTuner:
+    title = _PART
+
     def __init__(self, store: Store, root: Root, state_dir: Path, hardware: Lock) -> None:
         """`hardware` keeps this writer and a restore apart."""
         self._store, self._root, self._state_dir, self._hardware = store, root, state_dir, hardware
@@ -64,7 +67,7 @@ class IrqTuner:
             steering = steering_of(self._store.node.cpus)
             if steering == applied and not (due and due <= time.monotonic()):
                 continue
-            before = list(self.problems())
+            before = self.state(), list(self.problems())
             try:
                 self._keep(await asyncio.to_thread(self._apply, writer, steering))
             except OSError as error:
@@ -73,7 +76,7 @@ class IrqTuner:
             due = (
                 time.monotonic() + POLL_SECONDS if steering.rules or writer.has_originals else None
             )
-            if list(self.problems()) != before:
+            if (self.state(), list(self.problems())) != before:
                 self._store.signal()
 
     def _open(self) -> IrqWriter:
@@ -105,6 +108,26 @@ class IrqTuner:
 
     def _is_fought_over(self, number: int) -> bool:
         return len(self._repaired.get(number, ())) == _FIGHT_REPAIRS
+
+    def state(self) -> str | None:
+        count = len(self.outcome.moved)
+        return f"has moved {wording.count(count, 'interrupt')}" if count else None
+
+    def moved(self) -> Iterator[InterruptStatus]:
+        for move in self.outcome.moved:
+            yield InterruptStatus(
+                number=move.number,
+                description=self.outcome.table.descriptions.get(move.number, ""),
+                cpus=move.actual,
+                original_cpus=move.original,
+                asked_by=self._names_of(move.target.owners),
+            )
+
+    def _names_of(self, owners: Iterable[str]) -> tuple[str, ...]:
+        cpus = self._store.node.cpus
+        if cpus.layout.settings.balloons:
+            return tuple(f"balloon type {name}" for name in owners)
+        return tuple(cpus.placed[id_].container.title for id_ in owners if id_ in cpus.placed)
 
     def problems(self) -> Iterator[Problem]:
         if self._error:

@@ -22,6 +22,7 @@ from closeknit.gpu.settings import pool_of
 from closeknit.model import wording
 
 if TYPE_CHECKING:
+    from closeknit.agent.cpu.irq_tuner import IrqTuner
     from closeknit.report.overview_wire import Health
 
 _MOST_REPORTED = 50  # problems
@@ -31,7 +32,12 @@ def gather(
     version: str, parts: Parts, more: Iterable[PartStatus], local_memory: Mapping[str, float]
 ) -> AgentStatus:
     status = _without_pods(version, parts, more, list(parts.problems()), local_memory)
-    return with_pods(status, parts.node)
+    irqs = _irq_tuner(parts)
+    return with_pods(replace(status, interrupts=tuple(irqs.moved() if irqs else ())), parts.node)
+
+
+def _irq_tuner(parts: Parts) -> "IrqTuner | None":
+    return parts.cpu.applier.tuner.irqs if parts.cpu else None
 
 
 def health_of(version: str, parts: Parts, more: Iterable[PartStatus]) -> "Health":
@@ -82,6 +88,8 @@ def _parts(parts: Parts, problems: Sequence[Problem]) -> Iterator[PartStatus]:
         "Cluster": None if parts.link else "is not configured",
     }
     usual |= {driver.title: driver.state() for driver in parts.drivers}
+    if irqs := _irq_tuner(parts):
+        usual[irqs.title] = irqs.state()
     for name in usual | dict.fromkeys(one.part for one in problems):
         own = [one for one in problems if one.part == name]
         is_down = any(one.severity is Severity.ERROR and not one.subject for one in own)

@@ -44,6 +44,16 @@ class ClaimSummary(Struct, frozen=True, kw_only=True):
     refusal: str | None
 
 
+class InterruptStatus(Struct, frozen=True, kw_only=True):
+    """An interrupt that IRQ affinity has taken off its original CPUs."""
+
+    number: int
+    description: str  # as in /proc/interrupts; empty if that does not list it
+    cpus: IdSet
+    original_cpus: IdSet
+    asked_by: tuple[str, ...]  # the containers or balloon types whose rules name it
+
+
 class PartStatus(Struct, frozen=True):
     name: str
     state: str
@@ -91,6 +101,7 @@ class AgentStatus(Struct, frozen=True, kw_only=True):
     verifications: tuple[Verification, ...] = ()
     problems: tuple[ProblemStatus, ...] = ()  # each is also a line of `parts`
     observation: Observation | None = None
+    interrupts: tuple[InterruptStatus, ...] | None = None  # a report has only their count
 
 
 def encode(status: AgentStatus) -> bytes:

@@ -1,7 +1,8 @@
 """The agent's status, in words and as JSON."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from closeknit.admission.phrases import some_of
@@ -9,6 +10,7 @@ from closeknit.agent.monitoring.status_format import (
     AgentStatus,
     ClaimSummary,
     GpuStatus,
+    InterruptStatus,
     Observation,
     ProblemStatus,
     Verification,
@@ -19,7 +21,7 @@ from closeknit.allocator.observation import Tally, Whereabouts
 from closeknit.cli.render.plain import RED, paragraph, sparse_table, styled
 from closeknit.cli.render.plan import cpu_map, pod_document, pod_lines
 from closeknit.model import wording
-from closeknit.model.idset import CpuSet
+from closeknit.model.idset import CpuSet, IdSet
 from closeknit.model.machine import Machine
 
 _Verifications = Mapping[tuple[str, str], Verification]  # by pod and container
@@ -34,6 +36,8 @@ def status_lines(status: AgentStatus, machine: Machine) -> Iterator[str]:
         yield from ("", *sparse_table([row for gpu in status.gpus for row in _gpu_rows(gpu)]))
     if status.claims:
         yield from ("", *sparse_table([row for one in status.claims for row in claim_rows(one)]))
+    if status.interrupts:
+        yield from ("", *sparse_table([*_interrupt_rows(status.interrupts)]))
     if status.observation:
         yield from _observation_lines(status.observation)
     verifications = _verifications(status)
@@ -89,6 +93,32 @@ def _gpu_document(gpu: GpuStatus) -> dict[str, object]:
         "unhealthy": gpu.unhealthy,
         "users": gpu.users,
         "claims": gpu.claims,
+    }
+
+
+def _interrupt_rows(interrupts: Iterable[InterruptStatus]) -> Iterator[dict[str, str]]:
+    """One mask can move hundreds, so those that were moved alike share a row."""
+    alike = defaultdict(list)
+    for one in interrupts:
+        alike[one.cpus, one.original_cpus, one.asked_by].append(one)
+    for (cpus, original, asked_by), group in alike.items():
+        handler, more = group[0].description.rpartition(" ")[2], len(group) - 1
+        yield {
+            "IRQ": str(IdSet.of(one.number for one in group)),
+            "HANDLER": f"{handler} and {more:,} more" if handler and more else handler,
+            "CPUS": str(cpus),
+            "ORIGINAL": str(original),
+            "ASKED BY": some_of(asked_by),
+        }
+
+
+def _interrupt_document(interrupt: InterruptStatus) -> dict[str, object]:
+    return {
+        "number": interrupt.number,
+        "description": interrupt.description,
+        "cpus": interrupt.cpus,
+        "original_cpus": interrupt.original_cpus,
+        "asked_by": interrupt.asked_by,
     }
 
 
@@ -202,6 +232,7 @@ def status_document(status: AgentStatus) -> dict[str, object]:
         "problems": [*map(problem_document, status.problems)],
         "gpus": [_gpu_document(gpu) for gpu in status.gpus],
         "claims": [*map(claim_document, status.claims)],
+        "interrupts": status.interrupts and [*map(_interrupt_document, status.interrupts)],
         "observation": status.observation and _observation_document(status.observation),
         "pods": [_pod_document(pod, verifications) for pod in status.pods],
     }
