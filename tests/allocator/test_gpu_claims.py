@@ -240,3 +240,10 @@ def test_a_claim_with_cpus_of_its_own_reserves_none(aligned):
     cpus = dra.Result("cpus", dra.CPU_DRIVER, "node", "cpudevnuma002")
     pod = pod_of("a", guaranteed(user("a")))
     assert not reserved(prepare(aligned, claim("a", on_card1(aligned), cpus), [pod]))
+
+
+def test_only_pods_count_as_the_users_of_a_claim():
+    one = claim("a", whole(0))
+    consumers = (*one.status.reserved_for, dra.Consumer("podgroups", "group", "uid-group"))
+    node = prepare(node_of(), replace(one, status=replace(one.status, reserved_for=consumers)))
+    assert [prepared.pod_uids for prepared in node.claims.values()] == [("uid-a",)]

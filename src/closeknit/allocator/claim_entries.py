@@ -1,9 +1,16 @@
-"""Changes to the node's list of claims that book and release nothing."""
+"""Changes the node's list of claims, for both drivers. It leaves the CPU policy alone.
+
+`state.py` imports `claims.py`, so these functions cannot stand there.
+"""
 
 from msgspec.structs import replace
 
-from closeknit.allocator.claims import ClaimKey, RefusedClaim
+from closeknit.allocator.claims import ClaimKey, PreparedClaim, RefusedClaim
 from closeknit.allocator.state import NodeState
+
+
+def with_claim(node: NodeState, claim: PreparedClaim) -> NodeState:
+    return replace(node, claims={**node.claims, claim.key: claim})
 
 
 def without_claim(node: NodeState, key: ClaimKey) -> NodeState:
@@ -22,4 +29,4 @@ def with_refusal(node: NodeState, claim: RefusedClaim) -> NodeState:
 def with_pods(node: NodeState, key: ClaimKey, pod_uids: tuple[str, ...]) -> NodeState:
     if (claim := node.claims[key]).pod_uids == pod_uids:
         return node
-    return replace(node, claims={**node.claims, key: replace(claim, pod_uids=pod_uids)})
+    return with_claim(node, replace(claim, pod_uids=pod_uids))

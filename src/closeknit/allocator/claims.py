@@ -1,11 +1,12 @@
 """The ResourceClaims that this node's drivers have prepared. A claim owns what it was given."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Self
 
 from msgspec import Struct
 
 from closeknit.gpu.fractions.allocation import AllocationKey, DeviceAllocation, GpuShare, whole
+from closeknit.model.dra import ResourceClaim
 from closeknit.model.errors import RefusalError
 from closeknit.model.gpu import Gpu
 from closeknit.model.idset import CpuSet
@@ -61,6 +62,18 @@ class RefusedClaim(NodeClaim, frozen=True, kw_only=True):
 
 class PreparedClaim(NodeClaim, frozen=True, kw_only=True):
     devices: tuple[ClaimedGpu | ClaimedCpus, ...]
+
+    @classmethod
+    def of(
+        cls, claim: ResourceClaim, driver: str, devices: Iterable[ClaimedGpu | ClaimedCpus] = ()
+    ) -> Self:
+        return cls(
+            key=ClaimKey(claim.metadata.uid, driver),
+            namespace=claim.metadata.namespace,
+            name=claim.metadata.name,
+            pod_uids=claim.pod_uids,
+            devices=tuple(devices),
+        )
 
     @property
     def gpus(self) -> list[ClaimedGpu]:

@@ -1,19 +1,18 @@
 """Prepares the claims of the driver dra.cpu. A claim owns its CPUs until it is unprepared."""
 
 from collections.abc import Sequence
-from math import gcd
 
 from msgspec.structs import replace
 
 from closeknit.allocator import containers, holders, promises
+from closeknit.allocator.claim_entries import with_claim, without_claim
 from closeknit.allocator.claims import (
     ClaimConflictError,
     ClaimedCpus,
-    ClaimKey,
     NotPreparedError,
     PreparedClaim,
 )
-from closeknit.allocator.cpu_offer import free_cpus
+from closeknit.allocator.cpu_offer import free_cpus, whole_core_step
 from closeknit.allocator.cpu_slice import CPU_CAPACITY, MEMORY_CAPACITY, free_memory, numa_of
 from closeknit.allocator.state import NodeState
 from closeknit.cpupolicy.annotations import read_preferences
@@ -72,13 +71,7 @@ def prepare(
         raise NotPreparedError(CpuClaimWhy.CPU_CLAIMS_NEED_NRI())
     if not (is_running or node.cpus.layout.settings.pin_cpu):
         raise NotPreparedError(CpuClaimWhy.CPU_CLAIMS_NEED_PINNING())
-    prepared = PreparedClaim(
-        key=ClaimKey(claim.metadata.uid, CPU_DRIVER),
-        namespace=claim.metadata.namespace,
-        name=claim.metadata.name,
-        pod_uids=tuple(one.uid for one in claim.status.reserved_for),
-        devices=tuple(_asked(node, claim, result) for result in results),
-    )
+    prepared = PreparedClaim.of(claim, CPU_DRIVER, (_asked(node, claim, one) for one in results))
     if is_running or any(_shown_cpus(one.container, prepared) for one in node.cpus.placed.values()):
         prepared = _with_shown_cpus(node, prepared)
     else:
@@ -90,13 +83,12 @@ def prepare(
         for holder, device in holders.holders_of(node.cpus.layout, prepared):
             preferences = read_preferences(claim.metadata.annotations, device.request)
             node = _hold(node, holder, device, isolation_required=preferences.isolation_required)
-    node = replace(node, claims={**node.claims, prepared.key: prepared})
-    return containers.follow_claims(holders.with_current_cpus(node))
+    return containers.follow_claims(holders.with_current_cpus(with_claim(node, prepared)))
 
 
 def unprepare(node: NodeState, claim: PreparedClaim) -> NodeState:
     """A container that outlasts its claim is placed like any other."""
-    node = replace(node, claims={key: one for key, one in node.claims.items() if key != claim.key})
+    node = without_claim(node, claim.key)
     if node.policy is None:
         return node
     ids = holders.cpus_of(claim).keys()
@@ -158,7 +150,7 @@ def _hold(
         raise _refusal(request, error.reason) from None
     full_cores = demand_of(layout, holder).full_cores
     # An idle sibling would be a CPU that the scheduler has not counted, and may have given away.
-    if full_cores and count % (threads := gcd(*map(int.bit_count, layout.cores))):
+    if full_cores and count % (threads := whole_core_step(layout)):
         instead = count + -count % threads
         code = CpuClaimWhy.CPU_AMOUNT_SPLITS_CORE
         raise NotPreparedError(code(request=request, count=count, threads=threads, instead=instead))

@@ -18,6 +18,7 @@ from closeknit.allocator.promises import hold_tokens, settle, unbacked_tokens
 from closeknit.allocator.state import NodeState
 from closeknit.cpupolicy.container import Container, Resources
 from closeknit.cpupolicy.demand import Anchor, card_users
+from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.model.devices import PreferredRequest
 from closeknit.model.kubelet import KnownDevice, Owner
 from closeknit.model.pod import Qos
@@ -74,7 +75,7 @@ def free_cpus(
     owed = by_numa_node(unbacked_tokens(node))
     # Containers that share CPUs move away from a NUMA node, unless they have devices there.
     room = node.cpu_policy.cpu_room(Anchor.DRAWN, full_cores=full_cores)
-    threads = gcd(*map(int.bit_count, layout.cores)) if full_cores else 1
+    threads = whole_core_step(layout) if full_cores else 1
 
     def available(bits: int, debt: int) -> int:
         return max(room(bits) - debt, 0) // threads * threads
@@ -97,6 +98,11 @@ def free_cpus(
                 free[numa], excess = free[numa] - cut, excess - cut
             free |= {numa: min(free[numa], most) for numa in inside}
     return free
+
+
+def whole_core_step(layout: CpuLayout) -> int:
+    """Return the number of which any count of CPUs in whole cores is a multiple."""
+    return gcd(*map(int.bit_count, layout.cores))
 
 
 def _without_free_gpus(

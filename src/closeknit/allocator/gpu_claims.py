@@ -6,6 +6,7 @@ from enum import unique
 
 from msgspec.structs import replace
 
+from closeknit.allocator.claim_entries import with_claim, without_claim
 from closeknit.allocator.claim_masks import gpus_used
 from closeknit.allocator.claims import (
     ClaimConflictError,
@@ -93,24 +94,17 @@ def prepare(
 
     Raise NotPreparedError, unless the claim `is_running`. A prepared claim stays as it is.
     """
-    if (key := ClaimKey(claim.metadata.uid, GPU_DRIVER)) in node.claims:
+    prepared = PreparedClaim.of(claim, GPU_DRIVER)
+    if prepared.key in node.claims:
         return node
-    prepared = PreparedClaim(
-        key=key,
-        namespace=claim.metadata.namespace,
-        name=claim.metadata.name,
-        pod_uids=tuple(one.uid for one in claim.status.reserved_for),
-        devices=(),
-    )
     for result in results:
-        so_far = _with_claim(node, prepared)
+        so_far = with_claim(node, prepared)
         device = _take_over(so_far, result) if is_running else _book(so_far, claim, result)
         prepared = replace(prepared, devices=(*prepared.devices, device))
     if not is_running:
         _check_distinct(node, prepared)
-    node = _with_claim(node, prepared)
-    allocated = claim.results
-    if is_running or not node.aligns or any(one.driver == CPU_DRIVER for one in allocated):
+    node = with_claim(node, prepared)
+    if is_running or not node.aligns or any(one.driver == CPU_DRIVER for one in claim.results):
         return node
     for pod in pods:
         node = _reserve_cpus(node, prepared, pod)
@@ -118,13 +112,8 @@ def prepare(
 
 
 def unprepare(node: NodeState, key: ClaimKey) -> NodeState:
-    if key not in node.claims:
-        return node
-    return replace(node, claims={k: one for k, one in node.claims.items() if k != key})
-
-
-def _with_claim(node: NodeState, claim: PreparedClaim) -> NodeState:
-    return replace(node, claims={**node.claims, claim.key: claim})
+    """A claim's entry is all that books its GPUs."""
+    return without_claim(node, key)
 
 
 def _claimed(result: Result, share: GpuShare, shares: int | None) -> ClaimedGpu:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from msgspec.structs import replace
 
 from closeknit.allocator import cpu_claims, gpu_claims
+from closeknit.allocator.claim_entries import with_pods
 from closeknit.allocator.claim_masks import gpus_used
 from closeknit.allocator.claims import ClaimedGpu, ClaimKey, PreparedClaim
 from closeknit.allocator.state import NodeState
@@ -21,18 +22,16 @@ def claim_titles(pod: Pod) -> tuple[str, ...]:
 
 def is_used_by(claim: ResourceClaim, pod_uid: str, titles: Collection[str]) -> bool:
     """The pod's status may not yet name the claim that stands for its extended resources."""
-    return claim.title in titles or any(one.uid == pod_uid for one in claim.status.reserved_for)
+    return claim.title in titles or pod_uid in claim.pod_uids
 
 
 def join_claims(node: NodeState, pod: Pod) -> NodeState:
     """Make the pod a user of those of its claims that are prepared already."""
     titles = claim_titles(pod)
-    joined = {
-        key: replace(one, pod_uids=(*one.pod_uids, pod.uid))
-        for key, one in node.claims.items()
-        if one.title in titles and pod.uid not in one.pod_uids
-    }
-    return replace(node, claims={**node.claims, **joined}) if joined else node
+    for key, claim in node.claims.items():
+        if claim.title in titles and pod.uid not in claim.pod_uids:
+            node = with_pods(node, key, (*claim.pod_uids, pod.uid))
+    return node
 
 
 def prepare_claim(
@@ -42,9 +41,7 @@ def prepare_claim(
     allocation = claim.status.allocation
     claim = replace(claim, status=ClaimStatus(allocation, (Consumer("pods", pod.name, pod.uid),)))
     for driver in sorted(drivers):  # the CPUs come first, so that none are reserved for the GPUs
-        results = (
-            [r for r in allocation.devices.results if r.driver == driver] if allocation else []
-        )
+        results = [one for one in claim.results if one.driver == driver]
         if not results or ClaimKey(claim.metadata.uid, driver) in node.claims:
             continue
         if driver == CPU_DRIVER:
@@ -61,7 +58,7 @@ def leave_claims(node: NodeState, pod_uids: Collection[str]) -> NodeState:
         if left == claim.pod_uids:
             continue
         if left:
-            node = replace(node, claims={**node.claims, key: replace(claim, pod_uids=left)})
+            node = with_pods(node, key, left)
         elif key.driver == CPU_DRIVER:
             node = cpu_claims.unprepare(node, claim)
         else:

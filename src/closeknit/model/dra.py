@@ -263,6 +263,11 @@ class ResourceClaim(_Part, frozen=True):
         """The allocated devices, or none before the claim is allocated."""
         return self.status.allocation.devices.results if self.status.allocation else ()
 
+    @property
+    def pod_uids(self) -> tuple[str, ...]:
+        """The pods that it is reserved for. Another kind of consumer is left out."""
+        return tuple(one.uid for one in self.status.reserved_for if one.resource == "pods")
+
     def results_of(self, driver: str, pool: str) -> list[Result]:
         return [one for one in self.results if (one.driver, one.pool) == (driver, pool)]
 

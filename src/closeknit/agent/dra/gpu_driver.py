@@ -75,7 +75,7 @@ class GpuDriver:
     def prepare(
         self, node: NodeState, claim: ResourceClaim, results: Sequence[Result], *, is_running: bool
     ) -> NodeState:
-        pods = filter(None, (self._part.pods.get(one.uid) for one in claim.status.reserved_for))
+        pods = filter(None, map(self._part.pods.get, claim.pod_uids))
         return gpu_claims.prepare(node, claim, results, list(pods), is_running=is_running)
 
     def unprepare(self, node: NodeState, claim: PreparedClaim) -> NodeState:

@@ -64,7 +64,7 @@ class Preparer:
         except NotPreparedError as error:
             log.warning("%s: refused the claim %s: %s", self._name, name, error.reason)
             if key not in self._store.node.claims:
-                pods, why = _pod_uids(claim) if claim else (), str(error.reason)
+                pods, why = claim.pod_uids if claim else (), str(error.reason)
                 refused = RefusedClaim(
                     key=key, namespace=name.namespace, name=name.name, pod_uids=pods, why=why
                 )
@@ -132,7 +132,7 @@ class Preparer:
         if not (results := claim.results_of(self._name, self._pool)):
             raise NotPreparedError(DraWhy.CLAIM_NOT_FOR_NODE(driver=self._name, node=self._pool))
         if (known := node.claims.get(key)) and _matches(known, results):
-            return with_pods(node, key, _pod_uids(claim))
+            return with_pods(node, key, claim.pod_uids)
         if not is_running:
             self._refuse_parameters(claim, results)
         # If it is known, it has been allocated anew, and we have missed its Unprepare.
@@ -219,10 +219,6 @@ class Preparer:
     def _cdi_failed(self, error: OSError) -> Reason:
         fix = "Mount the directory that the runtime reads, read-write."
         return DraWhy.CLAIM_CDI_FAILED(error=f"{self._places.cdi}: {error.strerror}. {fix}")
-
-
-def _pod_uids(claim: ResourceClaim) -> tuple[str, ...]:
-    return tuple(one.uid for one in claim.status.reserved_for if one.resource == "pods")
 
 
 def _matches(claim: PreparedClaim, results: Iterable[Result]) -> bool:
