@@ -114,6 +114,13 @@ def test_the_totals_keep_what_pods_hold_of_a_disabled_card():
     assert list(totals.resources.values()) == [1300, 20 * GIB, 2]
 
 
+@pytest.mark.parametrize(("count", "tiles"), [(1, (1,)), (2, (0, 1))])
+def test_a_running_claim_gets_a_disabled_tile_only_if_it_needs_all(count, tiles):
+    node = labelled(claims.node_of(1), "tile-disable-card0_gt0=true")
+    node = claims.prepare(node, claims.claim("a", claims.part(0, tiles=count)), is_running=True)
+    assert [one.share.tiles for claim in node.claims.values() for one in claim.gpus] == [tiles]
+
+
 def test_no_claim_gets_a_disabled_card_and_none_is_evicted():
     node = labelled(claims.node_of(shares=1), "disable-card0=true")
     assert [one.name for one in gpu_devices(node, claims.PLAIN)] == [claims.name(1)]

@@ -187,7 +187,10 @@ def _take_over(node: NodeState, result: Result) -> ClaimedGpu:
     own += (share for one in node.devices.values() for share in one.shares)
     taken = {tile for share in own if share.gpu == address for tile in share.tiles}
     gpu = node.inventory.by_key.get(address)
-    tiles = [tile for tile in range(gpu.tiles if gpu else 0) if tile not in taken][: need.tiles]
+    free = [tile for tile in range(gpu.tiles if gpu else 0) if tile not in taken]
+    # A disabled tile is the last resort, since a container without a mask would see every tile.
+    disabled = node.inventory.labels.disabled_tiles.get(gpu.card or "", ()) if gpu else ()
+    tiles = sorted(sorted(free, key=disabled.__contains__)[: need.tiles])
     share = GpuShare(address, need.millicores, need.memory, tuple(tiles))
     return _claimed(result, share, None if need.tiles else count)
 
