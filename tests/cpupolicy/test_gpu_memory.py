@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from closeknit.agent.cpu.pins_format import PinRecord
 from closeknit.agent.cpu.unpinning import _unpinned
 from closeknit.agent.verifier.comparison import local_share
+from closeknit.allocator.observation import compare
 from closeknit.cpupolicy.pinning import difference
 from closeknit.cpupolicy.topology_aware.policy import TopologyAware
 from closeknit.cri.api import ContainerResources
@@ -93,6 +94,12 @@ def test_preserved_memory_leaves_out_only_the_gpus_of_others(on, gpus, is_privil
     one = container("a", "G", 1, says={"memory.preserve": "true"}, is_privileged=is_privileged)
     state = admitted(empty_state(on), with_devices(one, on, gpus))
     assert [str(pinnings(now)["a"].mems) for now in (state, restarted(state))] == [wanted] * 2
+
+
+def test_a_container_that_nobody_has_pinned_is_observed_on_the_memory_of_every_gpu():
+    state = admitted(empty_state(GRACE), container("a", "G", 1))
+    seen = compare(state, state.placed["a"], Pinning(), None, is_from_kernel=False)
+    assert (str(seen.now.mems), seen.enforced.mems & OF_GPUS) == ("0-3", NodeSet())
 
 
 def test_a_resync_takes_away_the_memory_of_another_gpu():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from closeknit.allocator.describe import unpinned_mems
 from closeknit.cpupolicy.container import CpuAllocation, Sharing
 from closeknit.cpupolicy.locality import judge
 from closeknit.cpupolicy.pinning import pinning_of
@@ -68,11 +69,10 @@ def compare(
     container, layout = placed.container, state.layout
 
     def whereabouts(pinning: Pinning) -> Whereabouts:
-        cpus, mems = pinning.cpus or layout.machine.cpus, pinning.mems or everywhere
+        cpus, mems = pinning.cpus or layout.machine.cpus, pinning.mems or unpinned_mems(layout)
         there = replace(placed.placement, sharing=Sharing.NONE, exclusive=cpus, mems=mems)
         return Whereabouts(cpus, mems, locality_of(judge(state, replace(placed, placement=there))))
 
-    everywhere = NodeSet(layout.memory.everything)
     return ObservedContainer(
         pod=f"{container.namespace}/{container.pod_name}",
         name=container.name,

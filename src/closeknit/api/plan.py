@@ -13,7 +13,7 @@ from closeknit.agent.config import decode_agent_config
 from closeknit.agent.cpu.rivals import problems_of, read_rivals, standing_down
 from closeknit.allocator.claim_masks import container_view
 from closeknit.allocator.containers import synchronize, with_plugin_devices
-from closeknit.allocator.describe import ContainerPlan, PodPlan, describe
+from closeknit.allocator.describe import ContainerPlan, PodPlan, describe, unpinned_mems
 from closeknit.allocator.devices import tile_variables
 from closeknit.allocator.pod_claims import claimed_gpus
 from closeknit.allocator.pods import PodRefusedError
@@ -47,7 +47,6 @@ from closeknit.model.claimed_devices import gpus_on_offer
 from closeknit.model.devices import CPU_DRIVER, CPUS_RESOURCE, GPU_DRIVER, AllocateResponse
 from closeknit.model.dra import ResourceClaim
 from closeknit.model.errors import NotPlacedError, RefusalError
-from closeknit.model.idset import NodeSet
 from closeknit.model.pod import MEMORY, ContainerSpec, Pod, Qos
 from closeknit.model.reason import Reason
 from closeknit.parse.documents import decode_documents
@@ -250,7 +249,7 @@ def _container_plan(
         shown,
         pool=layout.root.name,
         cpus=layout.machine.cpus,
-        mems=NodeSet(layout.memory.everything),
+        mems=unpinned_mems(layout),
         why=(*shown.why, str(Why.PRESERVED())),
     )
 
