@@ -10,7 +10,7 @@ import click
 
 from closeknit.cli import restore
 from closeknit.cli.common import Command, Exit, show, state_dir_option
-from closeknit.cli.options.daemon import kubeconfig_option
+from closeknit.cli.options.daemon import kubeconfig_option, seconds_option
 from closeknit.model import node_paths, wording
 from closeknit.model.devices import CPU_DRIVER, CPUS_RESOURCE, GPU_DRIVER
 from closeknit.model.errors import InputError
@@ -47,12 +47,9 @@ if TYPE_CHECKING:
 )
 @click.option("--feature-file", metavar="PATH", help="Delete this NFD feature file.")
 @click.option("--report", is_flag=True, help="Delete the node's NodeResourceTopology.")
-@click.option(
+@seconds_option(
     "--wait",
-    type=click.IntRange(0),
     default=30,
-    show_default=True,
-    metavar="SECONDS",
     help="How long to answer the kubelet, so that pods with DRA claims can end.",
 )
 @click.pass_context

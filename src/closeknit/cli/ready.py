@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from closeknit.cli.common import Command, Exit, show
-from closeknit.cli.options.daemon import kubeconfig_option
+from closeknit.cli.options.daemon import kubeconfig_option, seconds_option
 from closeknit.model import wording
 
 if TYPE_CHECKING:
@@ -28,14 +28,7 @@ _MOST_NODES = 20
 )
 @click.argument("daemon_set", metavar="NAMESPACE/NAME")
 @kubeconfig_option
-@click.option(
-    "--timeout",
-    type=click.IntRange(0),
-    default=120,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long to wait for the agents.",
-)
+@seconds_option("--timeout", default=120, help="How long to wait for the agents.")
 def command(daemon_set: str, kubeconfig: str | None, timeout: int) -> None:
     """Wait until every agent of a DaemonSet is ready, and name the nodes of those that are not."""
     from closeknit.api.remote import ask

@@ -3,7 +3,7 @@
 import click
 
 from closeknit.cli.common import Command, Exit, show
-from closeknit.cli.options.daemon import kubeconfig_option
+from closeknit.cli.options.daemon import kubeconfig_option, seconds_option
 
 
 @click.command(
@@ -17,12 +17,9 @@ from closeknit.cli.options.daemon import kubeconfig_option
 )
 @click.argument("daemon_set", metavar="NAMESPACE/NAME")
 @kubeconfig_option
-@click.option(
+@seconds_option(
     "--timeout",
-    type=click.IntRange(0),
     default=120,
-    show_default=True,
-    metavar="SECONDS",
     help="How long to wait for the agents. A node that is down never answers.",
 )
 def command(daemon_set: str, kubeconfig: str | None, timeout: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 
 import click
 
@@ -18,6 +19,8 @@ kubeconfig_option = click.option(
     metavar="FILE",
     help="How to reach the API server. By default $KUBECONFIG, or the pod's service account.",
 )
+
+seconds_option = partial(click.option, type=click.IntRange(0), show_default=True, metavar="SECONDS")
 
 http_option = click.option(
     "--http", metavar="ADDRESS", help="Serve /metrics, /healthz and /readyz, such as at :8891."
