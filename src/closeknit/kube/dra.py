@@ -1,7 +1,6 @@
 """Reads the objects of Dynamic Resource Allocation. A cluster without their API has none."""
 
 import re
-from collections.abc import Mapping
 from http import HTTPStatus
 from typing import TypeVar
 
@@ -95,9 +94,9 @@ async def get_template(cluster: Cluster, namespace: str, name: str) -> ClaimSpec
     return None
 
 
-async def list_slices(cluster: Cluster, node: str = "", driver: str = "") -> list[ResourceSlice]:
-    """List all slices, or only those of one node or driver. Old generations are among them."""
-    return await _list(cluster, SLICES, ResourceSlice, slice_selectors(node, driver))
+async def list_slices(cluster: Cluster) -> list[ResourceSlice]:
+    """Old generations are among them."""
+    return await _list(cluster, SLICES, ResourceSlice)
 
 
 def slice_selectors(node: str = "", driver: str = "") -> dict[str, str]:
@@ -107,20 +106,18 @@ def slice_selectors(node: str = "", driver: str = "") -> dict[str, str]:
 
 
 async def list_classes(cluster: Cluster) -> list[DeviceClass]:
-    return await _list(cluster, CLASSES, DeviceClass, {})
+    return await _list(cluster, CLASSES, DeviceClass)
 
 
-async def list_claims(cluster: Cluster, namespace: str = "") -> list[ResourceClaim]:
-    """List the claims of one namespace, or of all."""
-    listing = Access("list", "resourceclaims", namespace=namespace, api=API)
-    return await _list(cluster, listing, ResourceClaim, {})
+async def list_claims(cluster: Cluster) -> list[ResourceClaim]:
+    return await _list(cluster, Access("list", "resourceclaims", api=API), ResourceClaim)
 
 
 async def list_taint_rules(cluster: Cluster) -> list[DeviceTaintRule]:
     """Each release serves them in another version, and only if they are switched on."""
     for version in RULE_VERSIONS:
         listing = Access("list", "devicetaintrules", api=f"resource.k8s.io/{version}")
-        if rules := await _list(cluster, listing, DeviceTaintRule, {}):
+        if rules := await _list(cluster, listing, DeviceTaintRule):
             return rules
     return []
 
@@ -130,7 +127,7 @@ async def list_nodes(cluster: Cluster, name: str | None) -> list[Node]:
     if name:
         found = [await cluster.call(Access("get", "nodes", name), _Node)]
     else:
-        found = await _list(cluster, Access("list", "nodes"), _Node, {})
+        found = await _list(cluster, Access("list", "nodes"), _Node)
     return list(map(_node, found))
 
 
@@ -139,9 +136,7 @@ def _node(one: _Node) -> Node:
     return Node(who.name, who.labels, one.status.allocatable, spec.taints, spec.unschedulable)
 
 
-async def _list(
-    cluster: Cluster, listing: Access, into: type[T], selectors: Mapping[str, str]
-) -> list[T]:
+async def _list(cluster: Cluster, listing: Access, into: type[T]) -> list[T]:
     with ignoring(HTTPStatus.NOT_FOUND):
-        return [decode(listing, one, into) async for one in cluster.list_all(listing, selectors)]
+        return [decode(listing, one, into) async for one in cluster.list_all(listing, {})]
     return []
