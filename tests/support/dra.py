@@ -25,6 +25,11 @@ GPU_ONLY = {"gpu": {}, "dra": {"gpu": True}}
 BOTH = {"cpuPolicy": {"reservedResources": {"cpu": "cpuset:0"}}, "dra": {"gpu": True, "cpu": True}}
 
 
+def result(device, driver=GPU_DRIVER, request="it", **more):
+    """`more` has further fields in the API's spelling, such as consumedCapacity."""
+    return {"request": request, "driver": driver, "pool": NODE_NAME, "device": device} | more
+
+
 @asynccontextmanager
 async def dra_node(directory, sample="server"):
     async with Node(directory, sample) as node:

@@ -1,6 +1,7 @@
-"""The daemons' one timed wait and one back-off."""
+"""Timed waits, and the daemons' one back-off."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 
@@ -13,6 +14,19 @@ async def wait(event: asyncio.Event, seconds: float | None) -> bool:
         async with asyncio.timeout(seconds):
             await event.wait()
     return event.is_set()
+
+
+async def wait_until(
+    changed: asyncio.Event, condition: Callable[[], object], seconds: float
+) -> bool:
+    """Return whether the condition became true in time. The event must be set after each change."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():
+                changed.clear()
+                await changed.wait()
+            return True
+    return False
 
 
 class Backoff:

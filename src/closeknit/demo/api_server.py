@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlsplit
 
-from closeknit.demo.changes import Changes
-
 Object = dict[str, Any]
 
 NODE_NAME = "sample"
@@ -31,7 +29,7 @@ class ApiServer:
         self.gated: set[str] = set()  # the fields of a slice's devices that it drops
         self.forbidden: set[str] = set()  # resources
         self.requests: list[tuple[str, str]] = []  # methods and resources
-        self.changes = Changes()
+        self.changes = asyncio.Event()
         self._history: list[tuple[str, bytes]] = []  # their count is the resourceVersion
         self._watchers: dict[asyncio.StreamWriter, str] = {}  # with the topic of each
         self._node: Object = {"metadata": {"name": NODE_NAME, "uid": NODE_NAME}}

@@ -17,7 +17,6 @@ from closeknit.dra import handlers
 from closeknit.dra.proto import dra_pb2 as pb
 from closeknit.host.state_file import file_identity
 from closeknit.model import dra
-from closeknit.model.dra import GPU_DRIVER
 from closeknit.model.errors import CloseknitError
 from closeknit.structured import search
 from closeknit.structured.catalog import Catalog
@@ -31,11 +30,6 @@ class Edits(Struct, frozen=True):
 
     nodes: list[str] = []
     env: dict[str, str] = {}
-
-
-def result(device: str, driver: str = GPU_DRIVER, request: str = "it", **more: object) -> Object:
-    """`more` has further fields in the API's spelling, such as consumedCapacity."""
-    return {"request": request, "driver": driver, "pool": NODE_NAME, "device": device} | more
 
 
 def allocated_claim(name: str, pods: Iterable[str], *results: Object) -> Object:

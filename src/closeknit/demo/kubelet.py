@@ -15,7 +15,7 @@ from closeknit.admission.search.regions import Budget
 from closeknit.admission.setup import PodState, Setup
 from closeknit.admission.verdict import TopologyHint
 from closeknit.daemon import rpc
-from closeknit.demo.changes import Changes
+from closeknit.daemon.waiting import wait_until
 from closeknit.deviceplugin import handlers
 from closeknit.deviceplugin.proto import device_plugin_pb2 as pb
 from closeknit.model.devices import CPUS_RESOURCE, AllocateResponse, PreferredRequest
@@ -77,7 +77,7 @@ class Kubelet:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._cleanup = ExitStack()
-        self._changes = Changes()
+        self._changes = asyncio.Event()
         self.plugins: dict[str, Plugin] = {}
 
     async def __aenter__(self) -> Self:
@@ -98,7 +98,7 @@ class Kubelet:
         return {name: count for name, count in counts.items() if count and name != CPUS_RESOURCE}
 
     async def until(self, condition: Callable[[], object], seconds: float = 20) -> None:
-        if not await self._changes.until(condition, seconds):
+        if not await wait_until(self._changes, condition, seconds):
             raise CloseknitError(f"Waiting timed out. The fake kubelet has {self.capacity()}.")
 
     async def _register(self, request: pb.RegisterRequest) -> pb.Empty:

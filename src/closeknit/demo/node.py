@@ -18,6 +18,7 @@ from closeknit.cpupolicy.cgroups import cgroup_for
 from closeknit.cpupolicy.container import Resources
 from closeknit.cpupolicy.requests import resources_of_pod
 from closeknit.daemon import rpc
+from closeknit.daemon.waiting import wait_until
 from closeknit.demo.api_server import NODE_NAME, ApiServer, Object
 from closeknit.demo.dra import DraManager, Edits
 from closeknit.demo.kubelet import Kubelet, PodAdmission
@@ -106,7 +107,7 @@ class Node:
 
     async def until(self, condition: Callable[[], object], seconds: float = 20) -> None:
         """Wait for a change at the API server, or in the drivers that are registered."""
-        if not await self.api.changes.until(condition, seconds):
+        if not await wait_until(self.api.changes, condition, seconds):
             raise CloseknitError(f"Waiting timed out. The slices are {list(self.api.slices)}.")
 
     async def status(self) -> status_format.AgentStatus:

@@ -8,8 +8,8 @@ from typing import Self
 
 from msgspec.structs import asdict, replace
 
+from closeknit.daemon.waiting import wait_until
 from closeknit.demo import runtime_messages as messages
-from closeknit.demo.changes import Changes
 from closeknit.host.sockets import socket_address
 from closeknit.model.errors import CloseknitError
 from closeknit.model.runtime import BindMount, Cgroup, RuntimeContainer, RuntimePod
@@ -40,7 +40,7 @@ class Runtime:
         self._link: Link | None = None
         self._events = 0
         self._lock = asyncio.Lock()  # one operation at a time
-        self._changes = Changes()
+        self._changes = asyncio.Event()
         self.name = "containerd"
         self.plugin = ""  # INDEX-NAME
         self.pods: dict[str, RuntimePod] = {}
@@ -79,7 +79,7 @@ class Runtime:
         return self._link is not None
 
     async def until(self, condition: Callable[[], object], seconds: float = 20) -> None:
-        if not await self._changes.until(condition, seconds):
+        if not await wait_until(self._changes, condition, seconds):
             raise CloseknitError("Waiting for the fake runtime timed out.")
 
     async def until_synchronized(self) -> None:

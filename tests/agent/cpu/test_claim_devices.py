@@ -2,11 +2,10 @@
 
 import pytest
 
-from closeknit.demo.dra import result
 from closeknit.model import dra
 from closeknit.model.claimed_devices import located
 from closeknit.model.idset import NodeSet
-from tests.support.dra import claim_pod, dra_node, running
+from tests.support.dra import claim_pod, dra_node, result, running
 from tests.support.waiting import eventually
 
 NET = "dra.net"

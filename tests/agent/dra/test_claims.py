@@ -7,9 +7,9 @@ import pytest
 
 from closeknit.agent.dra import claim_watch, preparer
 from closeknit.cli.render.status import status_document, status_lines
-from closeknit.demo.dra import allocated_claim, claiming, result
+from closeknit.demo.dra import allocated_claim, claiming
 from closeknit.model.dra import CPU_DRIVER, GPU_DRIVER
-from tests.support.dra import BOTH, claim_pod, dra_node, published, running
+from tests.support.dra import BOTH, claim_pod, dra_node, published, result, running
 from tests.support.waiting import eventually
 
 I915 = "gpu.intel.com/i915"

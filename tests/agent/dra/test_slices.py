@@ -6,14 +6,13 @@ import pytest
 
 from closeknit.agent.dra import part
 from closeknit.daemon import rpc
-from closeknit.demo.dra import result
 from closeknit.dra import endpoint, handlers
 from closeknit.dra.proto import dra_pb2 as pb
 from closeknit.kube import slices
 from closeknit.model import node_paths
 from closeknit.model.dra import CPU_DRIVER, GPU_DRIVER
 from tests.support.cri import FakeCri
-from tests.support.dra import BOTH, claim_pod, configure, dra_node, published, running
+from tests.support.dra import BOTH, claim_pod, configure, dra_node, published, result, running
 from tests.support.waiting import eventually
 
 SHARED = {"gpu": {"sharedDevNum": 2}, "dra": {"gpu": True}}

@@ -7,7 +7,6 @@ from grpclib.exceptions import GRPCError
 
 from closeknit.demo.api_server import NODE_NAME
 from closeknit.demo.demo import manifest
-from closeknit.demo.dra import result
 from closeknit.demo.node import daemon
 from closeknit.gpu import card_labels
 from closeknit.kube.node_labels import NodeLabels
@@ -17,6 +16,7 @@ from tests.agent.gpu.test_gpu_part import CheckpointingNode, until_users
 from tests.agent.test_agent import I915, configure, run, said
 from tests.support import dra
 from tests.support.cli import closeknit
+from tests.support.dra import result
 from tests.support.sharing import tas
 from tests.support.waiting import eventually
 
