@@ -46,7 +46,7 @@ def prefer_devices(
         return chooser(offer)
     from closeknit.allocator import locality, promises  # not for the plain GPU plugin
 
-    node = promises.without_unclaimed(node)  # the container's own promise must not stand in its way
+    node = promises.without_unowned(node)  # the container's own promise must not stand in its way
     container = locality.largest_user(node, request) if request else None
     return locality.choose_gpus(node, container, offer, chooser)
 

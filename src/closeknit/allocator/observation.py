@@ -16,7 +16,7 @@ from closeknit.model.reason import Reason
 from closeknit.model.runtime import Pinning
 
 
-class Whereabouts(Struct, frozen=True):
+class Location(Struct, frozen=True):
     cpus: CpuSet
     mems: NodeSet
     locality: Locality | None = None  # None without devices
@@ -26,9 +26,9 @@ class ObservedContainer(Struct, frozen=True, kw_only=True):
     pod: str  # with its namespace
     name: str
     gpus: tuple[str, ...] = ()
-    now: Whereabouts
+    now: Location
     is_from_kernel: bool = True  # or else `now` is the runtime's last word
-    enforced: Whereabouts | None = None  # None if the container would be refused
+    enforced: Location | None = None  # None if the container would be refused
     exclusive_cpus: CpuSet = EMPTY  # of `enforced`
     refusal: str | None = None
 
@@ -68,18 +68,18 @@ def compare(
     """A container that nobody has pinned may run anywhere, and so is far from its devices."""
     container, layout = placed.container, state.layout
 
-    def whereabouts(pinning: Pinning) -> Whereabouts:
+    def location(pinning: Pinning) -> Location:
         cpus, mems = pinning.cpus or layout.machine.cpus, pinning.mems or unpinned_mems(layout)
         there = replace(placed.placement, sharing=Sharing.NONE, exclusive=cpus, mems=mems)
-        return Whereabouts(cpus, mems, locality_of(judge(state, replace(placed, placement=there))))
+        return Location(cpus, mems, locality_of(judge(state, replace(placed, placement=there))))
 
     return ObservedContainer(
         pod=f"{container.namespace}/{container.pod_name}",
         name=container.name,
         gpus=tuple(one.name for one in judge(state, placed) if one.type is DeviceType.GPU),
-        now=whereabouts(now),
+        now=location(now),
         is_from_kernel=is_from_kernel,
-        enforced=None if refusal else whereabouts(pinning_of(state, placed)),
+        enforced=None if refusal else location(pinning_of(state, placed)),
         exclusive_cpus=EMPTY if refusal else state.own_cpus(placed),
         refusal=str(refusal) if refusal else None,
     )

@@ -183,10 +183,10 @@ def promised_to_others_in_pod(cpus: CpuState, container: Container) -> list[str]
     return [one.id for one in of_pod if one.is_promise and one.name != container.name]
 
 
-def without_unclaimed(node: NodeState) -> NodeState:
+def without_unowned(node: NodeState) -> NodeState:
     """Drop the tokens without a known owner, which are those of the container being admitted."""
-    claimed = {owner: one for owner, one in node.tokens.items() if owner.pod}
-    return node if len(claimed) == len(node.tokens) else hold_tokens(node, claimed)
+    owned = {owner: one for owner, one in node.tokens.items() if owner.pod}
+    return node if len(owned) == len(node.tokens) else hold_tokens(node, owned)
 
 
 def unbacked_tokens(node: NodeState) -> list[str]:

@@ -54,7 +54,7 @@ class _Claim(Wire, frozen=True):
     refusal: str | None
 
 
-class _Whereabouts(Wire, frozen=True):
+class _Location(Wire, frozen=True):
     cpus: IdSet
     mems: IdSet
     locality: Locality | None = None
@@ -63,10 +63,10 @@ class _Whereabouts(Wire, frozen=True):
 class _ObservedContainer(Wire, frozen=True):
     pod: str
     name: str
-    now: _Whereabouts
+    now: _Location
     gpus: tuple[str, ...] = ()
     is_from_kernel: bool = True
-    enforced: _Whereabouts | None = None
+    enforced: _Location | None = None
     exclusive_cpus: IdSet = EMPTY
     refusal: str | None = None
 

@@ -79,7 +79,7 @@ class GpuPart:
         self.reconciler: Reconciler | None = None
         self.lookup: PodLookup | None = None
         self.labels: LabelWatch | None = None
-        self._bookkeeping = self.keep_records(link, sizing) if records else {}
+        self._record_services = self.keep_records(link, sizing) if records else {}
         self._read_pods(reads_pods)
 
     def keep_records(
@@ -243,7 +243,7 @@ class GpuPart:
             "The GPU plugin": partial(self._serve, kind),
             "The GPUs' health check": self.health.run,
         }
-        return services | self._bookkeeping
+        return services | self._record_services
 
     async def _serve(self, kind: DeviceKind) -> None:
         if self.claims_known and not self.claims_known.is_set():  # a peer's may hold any card

@@ -44,7 +44,7 @@ class ContainerVerifier:
         self._on_unknown, self._on_running, self._on_ended = on_unknown, on_running, on_ended
         self.pods = pods
         self._differing: dict[str, Problem] = {}
-        self._sightings: dict[str, int] = {}
+        self._times_seen: dict[str, int] = {}  # by ID: how many lists in a row have differed
         self._listed_pods: set[str] = set()
         self._error: str | None = None
         self._backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
@@ -52,7 +52,7 @@ class ContainerVerifier:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_AGAIN_SECONDS if self._sightings else _LIST_SECONDS)
+            await asyncio.sleep(_AGAIN_SECONDS if self._times_seen else _LIST_SECONDS)
             if self._plugin.synchronized:
                 await self.check()
 
@@ -84,7 +84,7 @@ class ContainerVerifier:
             if one.id in unknown and one.id not in placed
         }
         self._count(set(self._differing))
-        for container_id in [id_ for id_, count in self._sightings.items() if count >= _REPAIR_AT]:
+        for container_id in [id_ for id_, count in self._times_seen.items() if count >= _REPAIR_AT]:
             if container_id in unknown:
                 self._on_unknown(container_id)
             else:
@@ -114,7 +114,7 @@ class ContainerVerifier:
         }
         self._count({id_ for id_, one in placed.items() if one.pod_uid in ended})
         # Ask once. If the container is still there after a Synchronize, it really runs.
-        if _REPORT_AT in self._sightings.values():
+        if _REPORT_AT in self._times_seen.values():
             self._resync("a container has outlasted its pod")
 
     def _placed(self) -> dict[str, Container]:
@@ -122,7 +122,7 @@ class ContainerVerifier:
         return {one.id: one for one in containers if not one.is_reservation}
 
     def _count(self, differing: set[str]) -> None:
-        self._sightings = {id_: self._sightings.get(id_, 0) + 1 for id_ in differing}
+        self._times_seen = {id_: self._times_seen.get(id_, 0) + 1 for id_ in differing}
         if not differing:
             self._backoff.reset()
 
@@ -133,7 +133,7 @@ class ContainerVerifier:
 
     def problems(self) -> Iterator[Problem]:
         yield from (
-            one for id_, one in self._differing.items() if self._sightings[id_] >= _REPORT_AT
+            one for id_, one in self._differing.items() if self._times_seen[id_] >= _REPORT_AT
         )
         if self._error:
             reason = VerifierWhy.RUNTIME_NOT_CHECKED(error=self._error)

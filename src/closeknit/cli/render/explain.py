@@ -39,7 +39,11 @@ UNKNOWN = "unknown"
 _MOST_ROWS = 8  # with more NUMA nodes, those with equal amounts share a row
 _MOST_GROUPS = 8  # of nodes that are alike for a pod's claims
 _LONG_ID = 24  # of candidates such as GPU UUIDs, one is all that a row has room for
-COLOURS = {Verdict.ADMITTED: GREEN, Verdict.REFUSED: RED}
+_COLOURS = {Verdict.ADMITTED: GREEN, Verdict.REFUSED: RED}
+
+
+def coloured(text: str, verdict: Verdict) -> str:
+    return styled(text, _COLOURS.get(verdict, YELLOW))
 
 
 def explanation_lines(result: "Explanation") -> Iterator[str]:
@@ -107,7 +111,7 @@ def pod_lines(pod: PodPrediction) -> Iterator[str]:
     is_pending = pod.verdict is Verdict.REFUSED and pod.claims is not None and not pod.containers
     cause = pod.reason or ("by kube-scheduler" if is_pending and not pod.message else "")
     reason = f" ({cause})" if cause else ""
-    yield f"{styled(pod.name, BOLD)}: {styled(verdict, COLOURS.get(pod.verdict, YELLOW))}{reason}"
+    yield f"{styled(pod.name, BOLD)}: {coloured(verdict, pod.verdict)}{reason}"
     yield from detail_lines(pod)
 
 
@@ -210,7 +214,7 @@ def _cards(pod: PodPrediction) -> list[str]:
             "NUMA": "" if one.numa is None else str(one.numa),
             "shares": str(one.shares),
             "millicores": str(one.millicores) if need.millicores else "",
-            "memory.max": ("unknown" if one.memory is None else size) if need.memory else "",
+            "memory.max": (UNKNOWN if one.memory is None else size) if need.memory else "",
             "tiles": str(one.tiles) if need.tiles else "",
         }
         for one, size in zip(pod.cards, sizes, strict=True)
@@ -272,7 +276,7 @@ def survey_lines(surveys: Sequence["Survey"], release: "Release | None") -> Iter
         if one.running:
             yield from _running(one.pod, f"on {one.running[0]}", one.running[1])
             continue
-        yield f"{styled(one.pod, BOLD)}: {styled(summary, COLOURS.get(one.verdict, YELLOW))}"
+        yield f"{styled(one.pod, BOLD)}: {coloured(summary, one.verdict)}"
         rows = [(answer.node, answer.verdict or UNKNOWN, answer.why) for answer in one.answers]
         yield from table(("NODE", "VERDICT", "WHY"), rows) if rows else ()
         if one.claims:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from closeknit.admission.verdict import Verdict
 from closeknit.api.explain_live import Finding, State, Subject
 from closeknit.api.explain_pending import MOST_DETAILED, NodeGroup
-from closeknit.cli.render.explain import COLOURS, detail_lines, pod_document, some_names
-from closeknit.cli.render.plain import BOLD, YELLOW, paragraph, styled
+from closeknit.cli.render.explain import coloured, detail_lines, pod_document, some_names
+from closeknit.cli.render.plain import BOLD, paragraph, styled
 from closeknit.cli.render.running import (
     locality_text,
     many_placed_lines,
@@ -47,7 +47,7 @@ def _workload(subject: Subject) -> Iterator[str]:
         f"{n} {state}" for state, n in counts.items() if state is not State.TEMPLATE
     )
     summary = summary or "no pods" + " (suspended, or scaled to 0)" * subject.workload.is_paused
-    yield f"{styled(subject.workload.title, BOLD)}: {_coloured(summary, subject.verdict)}"
+    yield f"{styled(subject.workload.title, BOLD)}: {coloured(summary, subject.verdict)}"
     yield from _said(subject.said)
     running = [
         (f.name, f.node, f.placed)
@@ -62,14 +62,10 @@ def _workload(subject: Subject) -> Iterator[str]:
         yield from ("", f"For {wording.count(rest, 'more pod')}, see -o json.")
 
 
-def _coloured(text: str, verdict: Verdict) -> str:
-    return styled(text, COLOURS.get(verdict, YELLOW))
-
-
 def _finding(one: Finding) -> Iterator[str]:
     name = styled(one.name, BOLD) + (f" and {len(one.like)} more" if one.like else "")
     state = "a new pod" if one.state is State.TEMPLATE else one.state
-    line = f"{name}: {_coloured(state, one.verdict)}"
+    line = f"{name}: {coloured(state, one.verdict)}"
     line += f" on {wording.printable(one.node)}" if one.node else ""
     if one.groups:
         by_verdict = Counter(group.answer.verdict for group in one.groups for _ in group.nodes)
@@ -96,7 +92,7 @@ def _said(statements: Sequence[Statement]) -> Iterator[str]:
 
 def _group(group: NodeGroup) -> Iterator[str]:
     answer = group.answer
-    verdict = _coloured(_NODE_VERDICTS[answer.verdict], answer.verdict)
+    verdict = coloured(_NODE_VERDICTS[answer.verdict], answer.verdict)
     first = f", as on {wording.printable(group.nodes[0])}" * (
         len(group.nodes) > 1 and bool(answer.fixes)
     )

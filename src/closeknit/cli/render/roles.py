@@ -5,7 +5,6 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from closeknit.cli.render.plain import BOLD, styled, table
-from closeknit.model import wording
 
 if TYPE_CHECKING:
     from closeknit.parse.manifests import WorkloadRole
@@ -13,10 +12,10 @@ if TYPE_CHECKING:
 
 def role_lines(roles: Sequence["WorkloadRole"]) -> Iterator[str]:
     for (kind, name), own in groupby(roles, lambda role: (role.kind, role.workload)):
-        yield f"{styled(f'{wording.printable(kind)} {name}', BOLD)}: one pod stands for each role"
+        yield f"{styled(f'{kind} {name}', BOLD)}: one pod stands for each role"
         rows = [
             (
-                wording.printable(role.name) or "-",
+                role.name or "-",
                 "unknown" if role.replicas is None else str(role.replicas),
                 role.pod,
             )

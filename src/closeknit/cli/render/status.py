@@ -17,7 +17,7 @@ from closeknit.agent.monitoring.status_format import (
 )
 from closeknit.allocator.describe import PodPlan
 from closeknit.allocator.gpu_shares import ShareHolder
-from closeknit.allocator.observation import Tally, Whereabouts
+from closeknit.allocator.observation import Location, Tally
 from closeknit.cli.render.plain import RED, paragraph, sparse_table, styled
 from closeknit.cli.render.plan import cpu_map, pod_document, pod_lines
 from closeknit.model import wording
@@ -131,12 +131,12 @@ def observed_sentence(tally: Tally) -> str:
 
 
 def _observation_lines(seen: Observation) -> Iterator[str]:
-    def place(at: Whereabouts | None) -> str:
+    def place(at: Location | None) -> str:
         if at is None:
             return "refused"
         return ", ".join(filter(None, (f"CPUs {at.cpus}", f"memory {at.mems}", at.locality)))
 
-    def exclusive(at: Whereabouts | None, own: CpuSet) -> str:
+    def exclusive(at: Location | None, own: CpuSet) -> str:
         if not (at and own):
             return ""
         return f", exclusive only {own}" if at.cpus - own else ", exclusive"
@@ -160,7 +160,7 @@ def _observation_lines(seen: Observation) -> Iterator[str]:
 
 
 def _observation_document(seen: Observation) -> dict[str, object]:
-    def place(at: Whereabouts | None) -> dict[str, object] | None:
+    def place(at: Location | None) -> dict[str, object] | None:
         return {"cpus": at.cpus, "mems": at.mems, "locality": at.locality} if at else None
 
     containers = [

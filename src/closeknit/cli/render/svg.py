@@ -100,7 +100,7 @@ def machine_svg(
     name, totals = hardware.machine_name(machine), ", ".join(hardware.totals(machine))
     head = [label(name, limit, size=15, bold=True), label(totals, limit)]
     if machine.offline_cpus:
-        head.append(label(f"Offline: {cpu_list(machine.offline_cpus)}", limit))
+        head.append(label(f"Offline: {_cpu_list(machine.offline_cpus)}", limit))
     boxes = [stack(head), body, legend.draw(limit), *([_matrix(matrix)] if matrix else [])]
     return document(stack(boxes, 12), f"{name}: {totals}")
 
@@ -218,7 +218,7 @@ class _Drawing:
             label(part.model, width, size=10),
             label(", ".join(part.facts), width, size=10),
         ]
-        users = flow(map(chip, self._legend.users_of(part)), width, _CORE_GAP)
+        users = flow(map(_chip, self._legend.users_of(part)), width, _CORE_GAP)
         content = stack([stack(lines), users], 3)
         card = framed(Box(width, content.height, content.markup), *_CARDS[part.type])
         return with_tip(card, ", ".join((*part.names, part.model, *part.facts)))
@@ -260,7 +260,7 @@ class _Legend:
 
     def draw(self, limit: int) -> Box:
         states = [
-            row([chip(paint), label(f"{paint.meaning} ({len(cpus)})", limit)], 5)
+            row([_chip(paint), label(f"{paint.meaning} ({len(cpus)})", limit)], 5)
             for paint, cpus in self._states
             if cpus
         ]
@@ -286,7 +286,7 @@ class _Legend:
 def _runs_on(container: ContainerPlan) -> str:
     """Name the CPUs that it uses and does not own, if there are any."""
     kind = "claimed" if container.is_on_claims else "shared"
-    return f"{kind} {cpu_list(container.shared_cpus)}" if container.shared_cpus else ""
+    return f"{kind} {_cpu_list(container.shared_cpus)}" if container.shared_cpus else ""
 
 
 def _devices(owner: ContainerPlan) -> list[str]:
@@ -318,7 +318,7 @@ def _states(machine: Machine, occupancy: Occupancy | None) -> list[tuple[Paint, 
 def _entry(paint: Paint, owner: ContainerPlan, brief: bool) -> Box:
     facts = _devices(owner)
     if owner.exclusive_cpus:
-        facts.append(cpu_list(owner.exclusive_cpus))
+        facts.append(_cpu_list(owner.exclusive_cpus))
     if owner.shared_cpus:
         facts.append(_runs_on(owner))
     has, limit = ", ".join(facts), _ENTRY_WIDTH - CELL_WIDTH
@@ -326,14 +326,14 @@ def _entry(paint: Paint, owner: ContainerPlan, brief: bool) -> Box:
         words = label(owner.name, limit * 3 // 4, size=10)
     else:
         words = stack([label(owner.name, limit, bold=True), label(has, limit, size=10)])
-    return row([chip(paint), with_tip(words, f"{owner.name}: {has}")], 5)
+    return row([_chip(paint), with_tip(words, f"{owner.name}: {has}")], 5)
 
 
-def cpu_list(cpus: CpuSet) -> str:
+def _cpu_list(cpus: CpuSet) -> str:
     return f"{'CPUs' if len(cpus) > 1 else 'CPU'} {cpus}"
 
 
-def chip(paint: Paint) -> Box:
+def _chip(paint: Paint) -> Box:
     return outlined(_tile(paint, _CHIP_HEIGHT, _mark(paint, 12), paint.meaning))
 
 
