@@ -55,6 +55,16 @@ def test_replicas():
     assert document["pods"][-1]["name"] == "transcoder-900"
 
 
+@pytest.mark.parametrize("policy", ["none", "single-numa-node"])
+def test_a_resource_that_is_used_up_has_none_free(policy, tmp_path):
+    (pod := tmp_path / "pod.yaml").write_text(
+        "{apiVersion: v1, kind: Pod, metadata: {name: p}, spec: {containers: "
+        "[{name: c, image: i, resources: {limits: {gpu.intel.com/i915: 1}}}]}}"
+    )
+    document = closeknit_json("explain", pod, *SERVER, "--replicas", 5, "--policy", policy)
+    assert "the whole node has none free" in str(document["pods"][-1]["why"])
+
+
 @pytest.mark.parametrize(
     ("options", "status", "expected"),
     [

@@ -166,7 +166,7 @@ def test_a_snapshot_through_standard_output(fleet, tmp_path):
     [
         ("--node=far", "", "the cluster has no node 'far'"),
         ("--node=bare", "", "no pod of closeknit's agent is on bare"),
-        ("--node=sick", "", "is ImagePullBackOff. See `kubectl logs -n system agent-sick`"),
+        ("--node=sick", "", "is ImagePullBackOff. See `kubectl describe pod -n system agent-sick`"),
         ("--node=twice", "", "namespaces system and tenant. Choose one with -n"),
         ("--node=twice", "pods", "Give the agent's namespace with -n"),
         ("--node=twice -n system", "pods/exec", "get and create on pods/exec in namespace system"),

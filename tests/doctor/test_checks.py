@@ -246,7 +246,8 @@ def test_the_agents_pod_gets_a_report_though_it_cannot_see_the_kubelets_file(nod
     node.write("/proc/7/cmdline", f"kubelet\0--config={KUBELET_DIR}/config.yaml")
     socket = node.at(KUBELET_DIR) / "pod-resources/kubelet.sock"
     unchecked = node.report("--pod-resources-socket", socket)["not_checked"]
-    assert "kubelet-start" in {one["check"] for one in unchecked}
+    (why,) = (one["why"] for one in unchecked if one["check"] == "kubelet-start")
+    assert "reporter.enabled" in why
 
 
 def test_report_14_microk8s_with_and_without_its_link(node):

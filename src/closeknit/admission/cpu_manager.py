@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from closeknit.admission import phrases
 from closeknit.admission.cpu_assignment import take_by_topology
 from closeknit.admission.search.covering import least_width
 from closeknit.admission.search.regions import Budget, Cover, Region, mask_of
@@ -146,7 +147,7 @@ class CpuManager:
                 "not enough cpus available to satisfy request: "
                 f"requested={missing}, available={len(rest)}",
                 f"The request is for {wording.count(count, 'exclusive CPU')}, and the whole node "
-                f"has only {len(pool)} free.",
+                f"has {phrases.only(len(pool))} free.",
             )
         return aligned | self._take_by_topology(rest, missing)
 

@@ -130,7 +130,7 @@ class DeviceManager:
         if len(usable) < count:
             unhealthy = len(self._setup.devices[resource]) - len(self._healthy(resource))
             aside = f" ({unhealthy} more unhealthy)" if unhealthy else ""
-            return f"{request}, and the whole node has only {len(usable)} free{aside}."
+            return f"{request}, and the whole node has {phrases.only(len(usable))} free{aside}."
         if placed < count:
             return (
                 f"{request}. {len(usable)} are free, but only {placed} of them name a NUMA node. "

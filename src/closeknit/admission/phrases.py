@@ -13,6 +13,10 @@ def free_figure(resource: str, amount: int) -> str:
     return wording.size_free(amount) if is_memory(resource) else str(amount)
 
 
+def only(count: int) -> str:
+    return f"only {count}" if count else "none"
+
+
 def figures(resource: str, needed: int, free: Sequence[int]) -> list[str]:
     """Return what is needed and then each free amount, so that they compare as the real ones do."""
     if not is_memory(resource):

@@ -101,7 +101,7 @@ class _Explainer:
     def _nothing_preferred(self, decision: Merge) -> str:
         lists = decision.lists
         if empty := next((hints for hints in lists if not hints.regions), None):
-            have = f"the whole node has only {sum(empty.needs[0].free.values())} free"
+            have = f"the whole node has {phrases.only(sum(empty.needs[0].free.values()))} free"
             return empty.obstacle or f"The request is for {_what(empty)}, and {have}."
         single = self._policy is TopologyPolicy.SINGLE_NUMA_NODE
         if single and (wide := [hints for hints in lists if hints.ideal_width > 1]):

@@ -121,7 +121,7 @@ async def agent_on(cluster: Cluster, node: str, namespace: str | None) -> AgentP
         problem = f"{node} has agents in the namespaces {wording.listing(spaces)}"
         raise InputError("--node", problem, "Choose one with -n")
     if not (pod := max(pods, key=lambda one: one.is_running)).is_running:
-        fix = f"See `kubectl logs -n {pod.namespace} {pod.name}`"
+        fix = f"See `kubectl describe pod -n {pod.namespace} {pod.name}`, and its log if it has one"
         raise InputError("--node", f"the agent's pod on {node} is {pod.state}", fix)
     return pod
 

@@ -33,7 +33,8 @@ _SOURCES = {
 }
 _NO_KUBELET = (
     "The kubelet's configuration and state are missing or cannot be read. Run as root, "
-    "or give --kubelet-dir and --kubelet-config."
+    "or give --kubelet-dir and --kubelet-config. In the agent's pod, set the chart's "
+    "reporter.enabled."
 )
 _MAX_SHOWN = 6
 
