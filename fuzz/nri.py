@@ -1,6 +1,7 @@
 """The bytes on the runtime's socket."""
 
 import asyncio
+import io
 import logging
 import struct
 from contextlib import suppress
@@ -28,6 +29,7 @@ from closeknit.model.runtime import (
 from closeknit.nri import api, ttrpc
 from closeknit.nri.link import Link
 from closeknit.nri.proto import nri_pb2 as pb
+from closeknit.nri.proto import ttrpc_pb2
 from closeknit.nri.session import Session, SynchronizeError
 from closeknit.nri.ttrpc import Message, ProtocolError
 from fuzz.pods import LAYOUT
@@ -83,6 +85,9 @@ def check_ttrpc(data):
     with suppress(ProtocolError):
         call = ttrpc.read_request(data)
         assert ttrpc.read_request(ttrpc.request(call)) == call
+        with suppress(DecodeError):  # the library also refuses a field with the number 0
+            same = ttrpc_pb2.Request.FromString(data)
+            assert call == ttrpc.Call(same.service, same.method, same.payload)
     assert _outcome(ttrpc.success(data)) == data
     try:
         outcome = _outcome(data)
@@ -134,29 +139,29 @@ class _Policy:
 
 
 class _Runtime:
-    """In place of the socket's writer: it makes its next call when the last one is answered."""
+    """In place of the transport: it makes its next call when the last one is answered."""
 
     def __init__(self, calls):
-        self.reader, self.transport = asyncio.StreamReader(), self
-        self.unanswered = calls
+        self.link, self.unanswered = Link(api.PLUGIN, api.RUNTIME), calls
         self._receiver = ttrpc.Receiver((api.PLUGIN.channel,))
+        self.link.connection_made(self)
         self._call()
 
     def _call(self):
         if not self.unanswered:
-            return self.reader.feed_eof()
+            return self.link.connection_lost(None)
         body = ttrpc.request(self.unanswered[0])
         message = Message(api.PLUGIN.channel, len(self.unanswered), ttrpc.REQUEST, body)
-        return self.reader.feed_data(ttrpc.frames(message))
+        stream = io.BytesIO(ttrpc.frames(message))
+        while count := stream.readinto(self.link.get_buffer(-1)):
+            self.link.buffer_updated(count)
+        return None
 
     def write(self, data):
         for message in self._receiver.feed(data):
             assert (message.stream, message.kind) == (len(self.unanswered), ttrpc.RESPONSE)
             del self.unanswered[0]
             self._call()
-
-    async def drain(self):
-        pass
 
     def is_closing(self):
         return False
@@ -170,9 +175,7 @@ _BETWEEN_CALLS = b"\xfe\xfe"
 
 async def _converse(calls):
     runtime = _Runtime(calls)
-    session = Session(
-        Link(runtime.reader, runtime, api.PLUGIN, api.RUNTIME), _Policy(), RpcMetrics()
-    )
+    session = Session(runtime.link, _Policy(), RpcMetrics())
     try:
         await session.run("closeknit", "90")
     except SynchronizeError as error:

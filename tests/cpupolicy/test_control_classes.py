@@ -5,7 +5,7 @@ import pytest
 from closeknit.cpupolicy.reasons import Why
 from closeknit.cpupolicy.scheduling import control_class
 from closeknit.model.runtime import Adjustment, Pinning
-from closeknit.nri import messages
+from closeknit.nri import replies
 from tests.support.balloons import Node, read
 from tests.support.placement import container
 
@@ -40,7 +40,7 @@ def test_an_annotation_whose_control_is_off_is_not_ignored_in_silence(kind):
 
 
 def test_the_classes_have_their_fields_on_the_wire():
-    adjustment = messages.adjustment(Adjustment(Pinning(), rdt_class="r", block_io_class="b"))
+    adjustment = replies.adjustment(Adjustment(Pinning(), rdt_class="r", block_io_class="b"))
     assert adjustment.linux.resources.SerializeToString().endswith(
         b"\x22\x03\n\x01b\x2a\x03\n\x01r"
     )

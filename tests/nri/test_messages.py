@@ -24,7 +24,7 @@ from closeknit.model.runtime import (
     RuntimePod,
     SchedulingClass,
 )
-from closeknit.nri import messages
+from closeknit.nri import replies
 from closeknit.nri.messages import SynchronizeBuffer
 from tests.nri.recorder import ids
 from tests.nri.wire import f
@@ -197,7 +197,7 @@ def test_an_adjustment():
     wanted = Adjustment(Pinning(ids("2-3"), ids("0"), 2), BindMount("/s", "/d"), scheduling)
     scheduler = f(10, f(1, 7), f(2, -5), f(3, 9), f(4, b"\0\2"), f(5, 1), f(6, 2), f(7, 3))
     cpu = f(2, f(1, f(1, 2)), f(6, "2-3"), f(7, "0"))
-    assert messages.adjustment(wanted).SerializeToString() == (
+    assert replies.adjustment(wanted).SerializeToString() == (
         f(3, f(1, "/d"), f(2, "bind"), f(3, "/s"), f(4, "bind"), f(4, "ro"), f(4, "rprivate"))
         + f(6, f(2, cpu), f(5, f(1, 2), f(2, 4)), scheduler)
     )
@@ -205,14 +205,14 @@ def test_an_adjustment():
 
 def test_a_class_claims_only_what_it_sets():
     wanted = Adjustment(Pinning(), scheduling=SchedulingClass(name="x", io_class="idle"))
-    assert messages.adjustment(wanted).SerializeToString() == f(6, f(2, f(2)), f(5, f(1, 3)))
+    assert replies.adjustment(wanted).SerializeToString() == f(6, f(2, f(2)), f(5, f(1, 3)))
 
 
 def test_an_update_on_the_wire():
     updates = {"c" * 200: Pinning(mems=ids("1"), quota=-1)}
     update = f(1, "c" * 200) + f(2, f(1, f(2, f(2, f(1, 2**64 - 1)), f(7, "1"))))
-    assert messages.updates(updates, 2, 999, ignore_failure=True) == [f(2, update, f(3, 1))]
-    assert messages.updates(updates, 1, 999, ignore_failure=False) == [f(1, update)]
+    assert replies.updates(updates, 2, 999, ignore_failure=True) == [f(2, update, f(3, 1))]
+    assert replies.updates(updates, 1, 999, ignore_failure=False) == [f(1, update)]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,8 @@ class NodeState(Struct, frozen=True, kw_only=True):
     @property
     def cpus(self) -> "CpuState":
         """The CPU policy's state, for callers that know that the policy is on."""
-        return self.cpu_policy.state
+        assert self.policy is not None
+        return self.policy.state
 
     @property
     def cpu_policy(self) -> "CpuPolicy":

@@ -13,6 +13,7 @@ from typing import Any
 
 from closeknit.cpupolicy import affinity_rules
 from closeknit.cpupolicy.container import (
+    NO_PREFERENCES,
     AffinityRule,
     HintKind,
     IrqRequest,
@@ -47,7 +48,6 @@ MAX_RESOURCES = 16  # in one list of requests or limits
 
 _MAX_PROBLEM = 980  # characters, since a problem quotes the annotation
 _MAX_KEY = 317  # Kubernetes' own limit
-_NO_PREFERENCES = Preferences()
 _TOO_MANY = Preferences(
     ignored=(Why.ANNOTATIONS_TOO_LARGE(domain=DOMAIN, keys=MAX_POLICY_KEYS, size=MAX_POLICY_TEXT),)
 )
@@ -73,11 +73,11 @@ class _Scope(IntEnum):
 def read_preferences(annotations: Mapping[str, str], container: str) -> Preferences:
     """Return one container's preferences. A mistake goes into `ignored` or `errors`."""
     if not annotations:
-        return _NO_PREFERENCES
+        return NO_PREFERENCES
     ours = [key for key in annotations if DOMAIN in key]
     misplaced = _wrong_domains(annotations, container)
     if not (ours or misplaced) and STATED_RESOURCES not in annotations:
-        return _NO_PREFERENCES
+        return NO_PREFERENCES
     if len(ours) > MAX_POLICY_KEYS or sum(len(annotations[key]) for key in ours) > MAX_POLICY_TEXT:
         return _TOO_MANY
     effective, ignored = _effective(tuple(ours), container)

@@ -27,8 +27,8 @@ def resources_of(cgroup: Cgroup, qos: Qos, machine_memory: int) -> Resources:
         # The quota may be its whole pod's, so it tells the request only where shares are capped.
         cpu = cpu_limit = max(cpu, cpu_limit) if shares >= MAX_SHARES else cpu
         memory = memory_limit
-    elif qos is Qos.BURSTABLE and cgroup.oom_score_adj in _BURSTABLE_OOM_SCORES:
-        estimate = (_OOM_SCALE - (cgroup.oom_score_adj or 0)) * machine_memory // _OOM_SCALE
+    elif qos is Qos.BURSTABLE and (score := cgroup.oom_score_adj or 0) in _BURSTABLE_OOM_SCORES:
+        estimate = (_OOM_SCALE - score) * machine_memory // _OOM_SCALE
         memory = min(estimate, memory_limit or estimate)
     return Resources(
         cpu=cpu,
@@ -40,7 +40,8 @@ def resources_of(cgroup: Cgroup, qos: Qos, machine_memory: int) -> Resources:
 
 
 def _cpu_limit(cgroup: Cgroup) -> int:
-    return round(max(cgroup.quota or 0, 0) * MILLI / (cgroup.period or _PERIOD))
+    quota = cgroup.quota or 0
+    return round(quota * MILLI / (cgroup.period or _PERIOD)) if quota > 0 else 0
 
 
 def before_pinning(cgroup: Cgroup, qos: Qos, pinned_cpus: int) -> Cgroup:

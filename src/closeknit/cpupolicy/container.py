@@ -96,6 +96,9 @@ class Preferences(Struct, frozen=True, kw_only=True):
         return not (denied and denied.matches(paths)) or bool(allowed and allowed.matches(paths))
 
 
+NO_PREFERENCES = Preferences()
+
+
 class Resources(Struct, frozen=True, kw_only=True):
     """Amounts are in millicores and bytes, and 0 means that one is not set."""
 
@@ -148,7 +151,7 @@ class Container(Struct, frozen=True, kw_only=True):
     created_with: Cgroup | None = None  # the cgroup before its first resize, if it has had one
     labels: Mapping[str, str] = field(default_factory=dict)
     pod_labels: Mapping[str, str] = field(default_factory=dict)
-    preferences: Preferences = Preferences()
+    preferences: Preferences = NO_PREFERENCES
     hints: tuple[DeviceHint, ...] = ()
     gpus: tuple[str, ...] = ()  # of every vendor, by the names in `hints`
     unlocated: tuple[tuple[str, DeviceType], ...] = ()  # its NICs and disks that give no hint

@@ -7,6 +7,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 from closeknit.cpupolicy.container import (
+    NO_PREFERENCES,
     Container,
     CpuAllocation,
     DeviceHint,
@@ -80,11 +81,10 @@ def demand_of(layout: CpuLayout, container: Container) -> Demand:
         return Demand(sharing=Sharing.NONE, because=Why.CLAIMED(claims=()))
     if is_preserved(layout, container):
         return Demand(sharing=Sharing.PRESERVED, because=Why.PRESERVED())
-    reserved = _is_reserved(layout, container)
-    if cause := _why_unconfined(layout, container, reserved):
+    if cause := _why_unconfined(layout, container):
         because = Why.SHARES_ALL(cause=cause)
         return Demand(sharing=Sharing.POOL, millicores=cpu, unconfined=True, because=because)
-    if reserved:
+    if _is_reserved(layout, container):
         asks = preferences.reserved_cpus
         because = Why.ASKS_FOR_RESERVED() if asks else Why.RESERVED_NAMESPACE(namespace=namespace)
         return Demand(sharing=Sharing.RESERVED, millicores=cpu, because=because)
@@ -117,15 +117,19 @@ def _is_reserved(layout: CpuLayout, container: Container) -> bool:
     return asks and may_use_reserved(layout, container.namespace)
 
 
-def _why_unconfined(layout: CpuLayout, container: Container, is_reserved: bool) -> str | None:
+def _why_unconfined(layout: CpuLayout, container: Container) -> str | None:
+    if is_preserved(layout, container):
+        return None
     if container.is_own:
         return "it belongs to closeknit"
     if container.preferences.preserve_cpus:
         return "it may not be left unpinned"
-    if is_reserved and layout.kept:
+    if not _is_reserved(layout, container):
+        return None
+    if layout.kept:
         return "no CPUs are reserved for it"
     # An amount that suits a worker would put etcd and the API server on one thread.
-    if is_reserved and container.is_static and isinstance(layout.settings.reserved, int):
+    if container.is_static and isinstance(layout.settings.reserved, int):
         return "it is in a static pod"
     return None
 
@@ -146,7 +150,7 @@ def may_keep(layout: CpuLayout, container: Container, had: Placement) -> bool:
         return True
     if had.sharing is Sharing.PRESERVED:
         return is_preserved(layout, container)
-    if had.unconfined != demand_of(layout, container).unconfined:
+    if had.unconfined != bool(_why_unconfined(layout, container)):
         return False
     if had.sharing is Sharing.RESERVED:
         return may_use_reserved(layout, container.namespace) and not layout.kept
@@ -157,6 +161,9 @@ def ignored_preferences(
     layout: CpuLayout, container: Container, is_exclusive: bool
 ) -> Iterator[Reason]:
     """Warn of the preferences that have no effect, wherever the container is placed."""
+    asks = container.preferences is not NO_PREFERENCES or container.named_claims
+    if not (asks or layout.settings.scheduling_classes):  # the settings may give it such a class
+        return
     yield from denied_cpus(layout, container)
     yield from class_warnings(layout, container, is_exclusive)
     yield from irq_warnings(layout, container, is_exclusive)

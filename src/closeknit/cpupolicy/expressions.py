@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from fnmatch import translate
+from functools import lru_cache
 from operator import attrgetter
 from string import punctuation
 
@@ -92,11 +93,12 @@ class Selector:
             return among
         self._spend(len(among) * (len(expression.keys) + 1))
         values = joined_values(expression, among)
-        found = self._found(expression, {value for value in values if value is not None})
+        found = self.found(expression, {value for value in values if value is not None})
         wanted = expression.operator not in _NEGATIVE
         return [one for one, value in zip(among, values, strict=True) if (value in found) is wanted]
 
-    def _found(self, expression: Expression, values: set[str]) -> set[str]:
+    def found(self, expression: Expression, values: set[str]) -> set[str]:
+        """Return the values that the expression names. A negative operator rejects those."""
         operator, listed = expression.operator, expression.values
         if operator in _GLOBBING:
             return {value for glob in listed for value in self._matching(glob, values)}
@@ -120,6 +122,19 @@ class Selector:
         if steps > self._steps:
             raise TooCostlyError
         self._steps -= steps
+
+
+def holds(expression: Expression, container: Container) -> bool:
+    """Judge one container by an expression of the configuration."""
+    if expression.operator is Operator.ALWAYS_TRUE:
+        return True
+    return _accepts(expression, joined_values(expression, (container,))[0])
+
+
+@lru_cache(maxsize=256)
+def _accepts(expression: Expression, value: str | None) -> bool:
+    is_found = value is not None and bool(Selector().found(expression, {value}))
+    return is_found is (expression.operator not in _NEGATIVE)
 
 
 def joined_values(expression: Expression, among: Sequence[Container]) -> Sequence[str | None]:

@@ -11,6 +11,8 @@ from closeknit.model.idset import CpuSet, IdSet, NodeSet
 from closeknit.model.pod import MILLI
 from closeknit.model.runtime import NO_QUOTA, Pinning, shares_for
 
+UNKNOWN = Pinning()
+
 _MEMS_VARIABLES = {f"{kind.upper()}_MEMS": kind for kind in KINDS}
 
 
@@ -49,10 +51,13 @@ def visible_cpus(layout: CpuLayout, cpus: CpuSet, hides_hyperthreads: bool | Non
 
 def pinning_of(state: CpuState, placed: CpuAllocation) -> Pinning:
     layout, container, placement = state.layout, placed.container, placed.placement
-    mems = _pinned_mems(layout, placed) if layout.settings.pin_memory and placement.mems else None
-    if not layout.settings.pin_cpu or placement.sharing is Sharing.PRESERVED:
+    settings = layout.settings
+    mems = _pinned_mems(layout, placed) if settings.pin_memory and placement.mems.bits else None
+    if not settings.pin_cpu or placement.sharing is Sharing.PRESERVED:
         return Pinning(mems=mems)
-    cpus = placement.exclusive | shared_cpus(state, placed)
+    cpus = shared_cpus(state, placed)
+    if placement.exclusive.bits:
+        cpus |= placement.exclusive
     cpus = visible_cpus(layout, cpus, state.hides_hyperthreads(placed))
     quota = NO_QUOTA if is_unthrottled(placed) else None
     # A pod's containers must keep their weights against each other, whichever of them came first.
@@ -73,11 +78,12 @@ def _pinned_mems(layout: CpuLayout, placed: CpuAllocation) -> NodeSet | None:
 def is_unthrottled(placed: CpuAllocation) -> bool:
     """Exclusive CPUs limit a container by themselves. A quota would only throttle it by mistake."""
     placement = placed.placement
+    if placement.sharing is not Sharing.NONE:
+        return False
     if placement.claimed:  # a lower limit divides them among the claim's containers
         covers = placed.container.resources.cpu_limit >= len(placement.claimed) * MILLI
         return covers and own_quota(placed.container) is not None
-    is_alone = placement.sharing is Sharing.NONE and bool(placement.exclusive)
-    return is_alone and own_quota(placed.container) is not None
+    return bool(placement.exclusive) and own_quota(placed.container) is not None
 
 
 def own_quota(container: Container) -> int | None:
@@ -94,6 +100,8 @@ def difference(
     state: CpuState, actual: Pinning, wanted: Pinning, gpus: Collection[str]
 ) -> Pinning | None:
     """Return the settings that are to change. A pin cannot be cleared, only widened to all."""
+    if actual is UNKNOWN and wanted.cpus:
+        return wanted
     cpus = wanted.cpus or (actual.cpus and state.layout.machine.cpus)
     mems = wanted.mems or (actual.mems and state.layout.memory.all_for(gpus))
     change = Pinning(

@@ -49,10 +49,10 @@ def within_pods(running: Iterable[Container]) -> list[Container]:
     """Give each container that runs its part. Those that already have a part keep it."""
     containers = list(running)
     by_pod: dict[str, list[Container]] = {}
-    for at in sorted(range(len(containers)), key=lambda at: _is_undivided(containers[at])):
-        if not containers[at].has_exited:
-            others = by_pod.setdefault(containers[at].pod_uid, [])
-            containers[at] = within_pod(containers[at], others)
+    for at, one in sorted(enumerate(containers), key=lambda entry: _is_undivided(entry[1])):
+        if not one.has_exited:
+            others = by_pod.setdefault(one.pod_uid, [])
+            containers[at] = within_pod(one, others)
             others.append(containers[at])
     return containers
 

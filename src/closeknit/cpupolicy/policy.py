@@ -69,7 +69,8 @@ class CpuState(ABC):
 
     def _count(self, placed: CpuAllocation, sign: int) -> None:
         """Add an allocation to the sums, or with a sign of -1 take it out."""
-        own = placed.placement.taken
+        if not (own := placed.placement.taken):
+            return
         self.taken ^= own
         self.free = self.layout.sharable.bits & ~self.taken
         if name := placed.placement.cpu_class:

@@ -9,9 +9,7 @@ from closeknit.cpupolicy.container import Container, CpuAllocation, Resources
 from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.cpupolicy.pinning import shares_of
 from closeknit.model.pod import CPU, MEMORY, ContainerSpec, Pod, Qos, huge_pages_name
-from closeknit.model.runtime import NO_QUOTA, Cgroup, RuntimeContainer, RuntimePod
-
-OWN_LABEL = ("app.kubernetes.io/name", "closeknit")
+from closeknit.model.runtime import NO_QUOTA, OWN_LABEL, Cgroup, RuntimeContainer, RuntimePod
 
 
 def container_of(
@@ -21,7 +19,7 @@ def container_of(
     pod = container.pod
     preferences = read_preferences(pod.annotations, container.name)
     # The agent must not be killed for lack of memory on one node, or no container is placed.
-    if is_own := OWN_LABEL in pod.labels.items():
+    if pod.is_own:
         preferences = replace(preferences, preserve_memory=True)
     return Container(
         id=container.id,
@@ -41,7 +39,7 @@ def container_of(
         named_claims=container.named_claims,
         is_privileged=container.is_privileged,
         is_static=pod.is_static,
-        is_own=is_own,
+        is_own=pod.is_own,
     )
 
 
@@ -127,6 +125,7 @@ def container_of_spec(layout: CpuLayout, pod: Pod, spec: ContainerSpec) -> Conta
         labels=pod.labels,
         annotations=pod.annotations,
         is_static=pod.is_static,
+        is_own=OWN_LABEL in pod.labels.items(),
     )
     if pod.has_pod_level_resources:
         sandbox = replace(sandbox, cgroup=cgroup_for(resources_of_pod(pod), sandbox.qos, 0))

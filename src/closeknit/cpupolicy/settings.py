@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Annotated, TypeAlias
 
 from msgspec import Struct, field
@@ -94,6 +95,7 @@ class AllowedNamespaces(Struct, frozen=True, kw_only=True):
     scheduling_classes: Mapping[str, Globs] = field(default_factory=dict)
 
 
+@lru_cache(maxsize=1024)
 def covers(globs: Globs | None, namespace: str) -> bool:
     # fnmatch makes each star an atomic group, so no pattern backtracks.
     return globs is None or any(fnmatchcase(namespace, glob) for glob in globs)

@@ -18,7 +18,7 @@ from closeknit.nri import messages as decode
 from closeknit.nri.api import Event
 from closeknit.nri.link import Link
 from closeknit.nri.proto import nri_pb2 as pb
-from closeknit.nri.ttrpc import MAX_PAYLOAD, StatusError
+from closeknit.nri.ttrpc import MAX_PAYLOAD, Bytes, StatusError
 
 _CALL_SECONDS = 10.0
 
@@ -53,7 +53,9 @@ class Runtime:
     async def __aenter__(self) -> Self:
         self._socket.parent.mkdir(parents=True, exist_ok=True)
         with socket_address(self._socket) as address:
-            self._server = await asyncio.start_unix_server(self._accept, address)
+            self._server = await asyncio.get_running_loop().create_unix_server(
+                self._link_to_plugin, address
+            )
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -200,8 +202,10 @@ class Runtime:
         self._changes.set()
         return failed
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link = Link(reader, writer, api.RUNTIME, api.PLUGIN)
+    def _link_to_plugin(self) -> Link:
+        return Link(api.RUNTIME, api.PLUGIN, on_connect=self._accept)
+
+    def _accept(self, link: Link) -> None:
         if not self._server:
             return link.close()
         task = asyncio.create_task(self._serve(link))
@@ -213,15 +217,15 @@ class Runtime:
     async def _serve(self, link: Link) -> None:
         registered = asyncio.Event()
 
-        async def answer(method: str, payload: bytes) -> bytes:
+        async def answer(method: str, payload: Bytes) -> bytes:
             if method == "RegisterPlugin":
-                request = pb.RegisterRequest.FromString(payload)
+                request = pb.RegisterRequest.FromString(bytes(payload))
                 self.plugin = self.plugin if self._link else f"{request.index}-{request.name}"
                 registered.set()
                 return b""
             async with self._lock:
                 self.pushes += 1
-                failed = self._apply(pb.UpdateList.FromString(payload).updates)
+                failed = self._apply(pb.UpdateList.FromString(bytes(payload)).updates)
             return pb.UpdateList(updates=failed).SerializeToString()
 
         try:
@@ -251,12 +255,9 @@ class Runtime:
         """Split Synchronize. Containers come before their pods, which a plugin must handle."""
         piece, size = pb.SynchronizeRequest(), 0
         parts = [
-            pb.SynchronizeRequest(containers=[messages.container(container).SerializeToString()])
+            pb.SynchronizeRequest(containers=[messages.container(container)])
             for container in self.containers.values()
-        ] + [
-            pb.SynchronizeRequest(pods=[messages.pod(pod).SerializeToString()])
-            for pod in self.pods.values()
-        ]
+        ] + [pb.SynchronizeRequest(pods=[messages.pod(pod)]) for pod in self.pods.values()]
         for part in parts:
             if size and size + part.ByteSize() > self._piece_bytes:
                 piece.more = True

@@ -17,38 +17,40 @@ def pod(value: RuntimePod) -> pb.Pod:
         name=value.name.encode(),
         uid=value.uid.encode(),
         namespace=value.namespace.encode(),
-        labels=_pairs(value.labels),
+        labels=_encoded(value.labels),
         annotations=_pairs({**value.annotations, **source}),
-        linux=pb.LinuxPod(cgroup_parent=parent.encode(), resources=resources(value.cgroup)),
+        linux=pb.LinuxPod(
+            cgroup_parent=parent.encode(), resources=resources(value.cgroup).SerializeToString()
+        ),
     )
 
 
 def container(value: RuntimeContainer) -> pb.Container:
-    linux = pb.LinuxContainer(
-        resources=resources(value.cgroup), oom_score_adj=_number(value.cgroup.oom_score_adj)
-    )
+    linux = pb.LinuxContainer(oom_score_adj=_number(value.cgroup.oom_score_adj))
+    settings = resources(value.cgroup)
     if not (value.cgroup.huge_pages or value.hides_huge_pages):
-        linux.resources.huge_pages.add(page_size=b"2MB")
+        settings.huge_pages.add(page_size=b"2MB")
     linux.cgroups_path = value.cgroups_path.encode()
-    linux.resources.cpu.cpus = str(value.cpus).encode()
-    linux.resources.cpu.mems = str(value.mems).encode()
-    linux.resources.device_rules.add(allow=value.is_privileged, access=b"rwm")
+    settings.cpu.cpus = str(value.cpus).encode()
+    settings.cpu.mems = str(value.mems).encode()
+    settings.device_rules.add(allow=value.is_privileged, access=b"rwm")
     for node in value.devices:
         kind = b"b" if node.block else b"c"
         linux.devices.add(path=node.path.encode(), type=kind, major=node.major, minor=node.minor)
-        linux.resources.device_rules.add(
+        settings.device_rules.add(
             allow=True,
             type=kind,
             major=_number(node.major),
             minor=_number(node.minor),
             access=b"rw",
         )
+    linux.resources = settings.SerializeToString()
     message = pb.Container(
         id=value.id.encode(),
         pod_id=value.pod.id.encode(),
         name=value.name.encode(),
         state=State.RUNNING if value.started else State.CREATED,
-        labels=_pairs(value.labels),
+        labels=_encoded(value.labels),
         linux=linux,
         created_at=value.created_at,
     )
@@ -86,6 +88,10 @@ def resources(cgroup: Cgroup) -> pb.Resources:
 
 def _number(value: int | None) -> pb.Number | None:
     return None if value is None else pb.Number(value=value)
+
+
+def _encoded(labels: Mapping[str, str]) -> list[bytes]:
+    return [pair.SerializeToString() for pair in _pairs(labels)]
 
 
 def _pairs(mapping: Mapping[str, str]) -> list[pb.Pair]:

@@ -33,6 +33,7 @@ class IdSet:
         return IdSet(bits)
 
     @staticmethod
+    @lru_cache(maxsize=256)  # the journal and the runtime name the same few sets
     def parse(text: str) -> "IdSet":
         """Read the kernel's list format, such as `0-3,8`; raise ValueError for anything else."""
         bits = 0

@@ -1,17 +1,20 @@
 """Pods and containers as the container runtime shows them, and what it is told in return."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from msgspec import Struct, field
 
 from closeknit.model.idset import EMPTY, CpuSet, NodeSet
 from closeknit.model.pod import MILLI, Qos
 
+OWN_LABEL = ("app.kubernetes.io/name", "closeknit")
 NO_QUOTA = -1
 SHARES_PER_CPU = 1024
 MIN_SHARES, MAX_SHARES = 2, 262_144
 
 
+@lru_cache(maxsize=256)  # each update asks, and requests are alike
 def shares_for(millicores: int) -> int:
     return min(max(millicores * SHARES_PER_CPU // MILLI, MIN_SHARES), MAX_SHARES)
 
@@ -38,6 +41,7 @@ class RuntimePod(Struct, frozen=True, kw_only=True):
     annotations: Mapping[str, str] = field(default_factory=dict)  # only the CPU policy's
     cgroup: Cgroup = Cgroup()  # for all its containers together; it may predate a resize
     is_static: bool = False
+    is_own: bool = False  # it has OWN_LABEL
 
 
 class DeviceNode(Struct, frozen=True):

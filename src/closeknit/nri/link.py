@@ -3,36 +3,67 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 from closeknit.nri import api, ttrpc
-from closeknit.nri.ttrpc import Message, ProtocolError
+from closeknit.nri.ttrpc import Bytes, Message, ProtocolError
 
-Answer: TypeAlias = Callable[[str, bytes], Awaitable[bytes]]  # of a method and its payload
+Answer: TypeAlias = Callable[[str, Bytes], Awaitable[bytes]]  # of a method and its payload
 
-_READ_BYTES = 1 << 18
+_READ_BYTES = 1 << 16
 _MAX_WAITING_REQUESTS = 16  # a runtime sends one at a time
 
 
-class Link:
+class Link(asyncio.BufferedProtocol):
+    """A stream would allocate a buffer for each read, which costs a tenth of CreateContainer."""
+
+    _transport: asyncio.WriteTransport
+
     def __init__(
         self,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
         serves: api.Service,
         calls: api.Service,
+        on_connect: Callable[["Link"], None] = lambda _: None,
     ) -> None:
-        self._reader, self._writer = reader, writer
-        self._serves, self._calls = serves, calls
+        self._serves, self._calls, self._on_connect = serves, calls, on_connect
+        self._buffer = memoryview(bytearray(_READ_BYTES))
         self._receiver = ttrpc.Receiver((serves.channel, calls.channel))
         self._requests: asyncio.Queue[tuple[int, ttrpc.Call]] = asyncio.Queue(_MAX_WAITING_REQUESTS)
-        self._responses: dict[int, asyncio.Future[bytes | None]] = {}
+        self._responses: dict[int, asyncio.Future[Bytes | None]] = {}
         self._streams = itertools.count(1, 2)
+        self._is_writable, self._has_ended = asyncio.Event(), asyncio.Event()
+        self._error: Exception | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.WriteTransport, transport)
+        self._is_writable.set()
+        self._on_connect(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._error = self._error or error
+        self._has_ended.set()
+
+    def pause_writing(self) -> None:
+        self._is_writable.clear()
+
+    def resume_writing(self) -> None:
+        self._is_writable.set()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        # This goes on during an answer, so that our own calls never wait for it.
+        try:
+            for message in self._receiver.feed(self._buffer[:nbytes]):
+                self._deliver(message)
+        except ProtocolError as error:
+            self._error = error
+            self._transport.abort()
 
     async def run(self, answer: Answer, *companions: Coroutine[Any, Any, None]) -> NoReturn:
         """Serve until the connection ends or a companion fails, and then raise the reason."""
-        # Reading goes on during an answer, so that our own calls never wait for it.
-        jobs = (self._read(), self._serve(answer), *companions)
+        jobs = (self._until_ended(), self._serve(answer), *companions)
         # No TaskGroup: before Python 3.13 it loses a cancellation that meets a task's failure.
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
@@ -46,7 +77,8 @@ class Link:
         raise next(errors, ConnectionError("the connection was closed"))
 
     def close(self) -> None:
-        self._writer.transport.abort()
+        self._transport.abort()
+        self._is_writable.set()
         for response in self._responses.values():
             if not response.done():
                 response.set_result(None)
@@ -69,31 +101,30 @@ class Link:
         return ttrpc.read_response(body)
 
     async def _send(self, message: Message) -> None:
-        if self._writer.is_closing():
+        if self._transport.is_closing():
             raise ConnectionError("the connection was closed")
-        self._writer.write(ttrpc.frames(message))
-        await self._writer.drain()
+        self._transport.write(ttrpc.frames(message))
+        await self._is_writable.wait()
 
-    async def _read(self) -> None:
-        while data := await self._reader.read(_READ_BYTES):
-            self._deliver(data)
-        raise ConnectionError("the connection was closed")
+    async def _until_ended(self) -> NoReturn:
+        await self._has_ended.wait()
+        raise self._error or ConnectionError("the connection was closed")
 
-    def _deliver(self, data: bytes) -> None:
-        for message in self._receiver.feed(data):
-            route = message.channel, message.kind
-            if route == (self._serves.channel, ttrpc.REQUEST):
-                if self._requests.full():
-                    raise ProtocolError("it does not wait for answers")
-                self._requests.put_nowait((message.stream, ttrpc.read_request(message.body)))
-            elif route == (self._calls.channel, ttrpc.RESPONSE):
-                response = self._responses.get(message.stream)
-                if response and not response.done():
-                    response.set_result(message.body)
+    def _deliver(self, message: Message) -> None:
+        route = message.channel, message.kind
+        if route == (self._serves.channel, ttrpc.REQUEST):
+            if self._requests.full():
+                raise ProtocolError("it does not wait for answers")
+            self._requests.put_nowait((message.stream, ttrpc.read_request(message.body)))
+        elif route == (self._calls.channel, ttrpc.RESPONSE):
+            response = self._responses.get(message.stream)
+            if response and not response.done():
+                response.set_result(message.body)
 
     async def _serve(self, answer: Answer) -> None:
         while True:  # no variable here, or it would keep the last request's megabytes
             await self._respond(answer, *await self._requests.get())
+            await asyncio.sleep(0)  # what was put off until after the reply precedes the next call
 
     async def _respond(self, answer: Answer, stream: int, call: ttrpc.Call) -> None:
         try:

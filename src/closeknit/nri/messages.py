@@ -1,10 +1,16 @@
-"""Converts NRI's messages to model values and back. A malformed field counts as left out."""
+"""Converts NRI's messages to model values. A malformed field counts as left out.
+
+Repeated fields are sliced first, since protobuf ends a loop over one by formatting an error.
+"""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice, product
+from typing import Any
 
+from google.protobuf.message import DecodeError
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -14,25 +20,22 @@ from closeknit.model.pod import CONFIG_SOURCE, STATIC_SOURCES, Qos
 from closeknit.model.runtime import (
     CLAIM_VARIABLE,
     DOMAIN,
-    IO_CLASSES,
     MAX_POLICY_KEYS,
     NEAR_DOMAIN,
-    SCHEDULER_FLAGS,
-    SCHEDULER_POLICIES,
+    OWN_LABEL,
     STATED_RESOURCES,
-    Adjustment,
     BindMount,
     Cgroup,
     DeviceName,
     DeviceNode,
     NamedClaim,
-    Pinning,
     RuntimeContainer,
     RuntimePod,
-    SchedulingClass,
 )
-from closeknit.nri.api import State, Updates
+from closeknit.nri import wire
+from closeknit.nri.api import State
 from closeknit.nri.proto import nri_pb2 as pb
+from closeknit.nri.ttrpc import Bytes
 
 MAX_LABELS = 256  # Kubernetes sets no limit, and each container keeps its pod's
 MAX_DEVICE_NAMES = 256
@@ -43,9 +46,10 @@ _DOMAIN, _STATED_RESOURCES = DOMAIN.encode(), STATED_RESOURCES.encode()
 _NEAR_DOMAIN = re.compile(NEAR_DOMAIN.encode())
 _MOST_NEAR_KEYS = 32
 _CONFIG_SOURCE = CONFIG_SOURCE.encode()
+_OWN_NAME = OWN_LABEL[1].encode()
 _ANY = -1  # as a device's number in a rule
 # cgroupfs has kubepods/burstable/podUID, systemd kubepods-burstable-podUID.slice.
-_QOS_LEVEL = re.compile(rb"(?:^|[/-])(burstable|besteffort)[/-]pod")
+_QOS_LEVEL = re.compile(rb"[/-](burstable|besteffort)[/-]pod")
 _PAGE_SIZE = re.compile(rb"([1-9][0-9]{0,8})([KMGT]?)i?B")
 # NVIDIA's and AMD's runtimes, the SR-IOV plugin, and KubeVirt. No other variable is looked at.
 _NVIDIA_VARIABLE = b"NVIDIA_VISIBLE_DEVICES"
@@ -64,14 +68,14 @@ _NVIDIA_INDEX = re.compile(rb"[0-9]{1,3}(:[0-9]{1,2})?")
 _CDI_NAME = re.compile(rb"([\w.-]{1,128}/[\w.-]{1,64})=(?!all$)[\w.:-]{1,128}")
 _STARTED = (State.RUNNING, State.PAUSED)
 _ALIVE = (State.CREATED, *_STARTED)
-# Not rslave, for which NRI fails the container if the source is on a private mount.
-_READ_ONLY = (b"bind", b"ro", b"rprivate")
 # Every container has these mounts. None is a volume, and none can hold huge pages.
 _RUNTIME_MOUNTS = frozenset(
     b"/proc /dev /dev/pts /dev/mqueue /dev/termination-log /sys /sys/fs/cgroup"
     b" /etc/hosts /etc/hostname /etc/resolv.conf".split()
 )
-_ID_TAG = bytes([pb.Update.CONTAINER_ID_FIELD_NUMBER << 3 | 2])
+_PODS = wire.key_of(pb.SynchronizeRequest.PODS_FIELD_NUMBER)
+_CONTAINERS = wire.key_of(pb.SynchronizeRequest.CONTAINERS_FIELD_NUMBER)
+_MORE = wire.key_of(pb.SynchronizeRequest.MORE_FIELD_NUMBER, is_varint=True)
 
 
 class SynchronizeBuffer:
@@ -81,17 +85,23 @@ class SynchronizeBuffer:
         self._pods: dict[str, RuntimePod] = {}
         self._containers: list[RuntimeContainer] = []
 
-    def add(self, payload: bytes) -> bool:
+    def add(self, payload: Bytes) -> bool:
         """Add one piece, and return whether more are to come."""
-        piece = pb.SynchronizeRequest.FromString(payload)
-        pods = map(pod, map(pb.Pod.FromString, piece.pods))
-        self._pods.update((one.id, one) for one in pods)
-        for message in map(pb.Container.FromString, piece.containers):
-            if message.state in _ALIVE:
-                # The container holds CPUs even if its pod is listed later, or never.
-                its_pod = self._pods.get(text(message.pod_id)) or implied_pod(message)
-                self._containers.append(container(message, its_pod))
-        return piece.more
+        more = False
+        # One at a time, since all pods and containers decoded together take megabytes.
+        for key, content in wire.fields(memoryview(payload)):
+            if key == _CONTAINERS:
+                message = pb.Container.FromString(bytes(content))
+                if message.state in _ALIVE:
+                    # The container holds CPUs even if its pod is listed later, or never.
+                    its_pod = self._pods.get(text(message.pod_id)) or implied_pod(message)
+                    self._containers.append(container(message, its_pod))
+            elif key == _PODS:
+                listed = pod(pb.Pod.FromString(bytes(content)))
+                self._pods[listed.id] = listed
+            elif key == _MORE:
+                more = wire.number_in(content) != 0
+        return more
 
     @property
     def sandboxes(self) -> frozenset[str]:
@@ -128,9 +138,8 @@ class _Settings(Struct, frozen=True):
     hides_huge_pages: bool
 
 
-def _settings(resources: pb.Resources, oom_score_adj: int | None = None) -> _Settings:
+def _settings(raw: bytes, oom_score_adj: int | None = None) -> _Settings:
     """Replicas have equal settings, which are then decoded and held in memory only once."""
-    raw = resources.SerializeToString()
     decode = _remembered_settings if len(raw) <= _LONGEST_COMMON else _decode_settings
     return decode(raw, oom_score_adj)
 
@@ -141,7 +150,7 @@ def _decode_settings(raw: bytes, oom_score_adj: int | None) -> _Settings:
         cgroup(resources, oom_score_adj),
         ids(resources.cpu.cpus),
         ids(resources.cpu.mems),
-        is_privileged=any(map(_allows_every_device, resources.device_rules)),
+        is_privileged=any(map(_allows_every_device, resources.device_rules[:])),
         hides_huge_pages=not resources.huge_pages,  # the kubelet lists every size, if only with 0
     )
 
@@ -152,7 +161,8 @@ _remembered_settings = lru_cache(maxsize=256)(_decode_settings)
 def pod(message: pb.Pod) -> RuntimePod:
     linux = message.linux
     cgroup_parent = linux.cgroup_parent
-    annotations, source = _annotations(message.annotations)
+    annotations, source = _annotations(message.annotations[:])
+    labels = _Labels(pairs := message.labels[:])
     return RuntimePod(
         id=text(message.id),
         name=text(message.name),
@@ -160,16 +170,17 @@ def pod(message: pb.Pod) -> RuntimePod:
         namespace=_common(message.namespace),
         qos=_qos(cgroup_parent),
         cgroup_parent=text(cgroup_parent),
-        labels=_labels(message.labels),
+        labels=labels,
         annotations=annotations,
         cgroup=_settings(linux.resources).cgroup,
         is_static=source in STATIC_SOURCES,
+        is_own=_OWN_NAME in b"".join(pairs) and OWN_LABEL in labels.items(),
     )
 
 
 def implied_pod(message: pb.Container) -> RuntimePod:
     """Build a pod from its container's labels and cgroup, for when the runtime lists no pod."""
-    labels = _labels(message.labels)
+    labels = _Labels(message.labels[:])
     return RuntimePod(
         id=text(message.pod_id),
         name=labels.get("io.kubernetes.pod.name", text(message.pod_id)),
@@ -183,8 +194,8 @@ def container(message: pb.Container, its_pod: RuntimePod) -> RuntimeContainer:
     linux = message.linux
     oom_score_adj = linux.oom_score_adj.value if linux.HasField("oom_score_adj") else None
     settings = _settings(linux.resources, oom_score_adj)
-    mounts, read_only_paths = _bind_mounts(message.mounts)
-    variables = [one for one in message.env if one.startswith(_VARIABLES)]
+    mounts, read_only_paths = _bind_mounts(message.mounts[:])
+    variables = [one for one in message.env[:] if one.startswith(_VARIABLES)]
     names = _device_names(message, variables) if variables or message.cdi_devices else None
     return RuntimeContainer(
         id=text(message.id),
@@ -193,7 +204,7 @@ def container(message: pb.Container, its_pod: RuntimePod) -> RuntimeContainer:
         started=message.state in _STARTED,
         is_privileged=settings.is_privileged,
         created_at=message.created_at,
-        labels=_labels(message.labels),
+        labels=_Labels(message.labels[:]),
         cgroup=settings.cgroup,
         hides_huge_pages=settings.hides_huge_pages,
         cgroups_path=text(linux.cgroups_path),
@@ -216,14 +227,13 @@ def cgroup(resources: pb.Resources, oom_score_adj: int | None = None) -> Cgroup:
         memory_limit=memory.limit.value if memory.HasField("limit") else None,
         huge_pages={
             size: pages.limit
-            for pages in resources.huge_pages
+            for pages in resources.huge_pages[:]
             if pages.limit and (size := _page_size(pages.page_size))
         },
         oom_score_adj=oom_score_adj,
     )
 
 
-@lru_cache(maxsize=256)  # most containers share a few sets
 def ids(raw: bytes) -> IdSet:
     try:
         return IdSet.parse(text(raw))
@@ -231,11 +241,34 @@ def ids(raw: bytes) -> IdSet:
         return EMPTY
 
 
-def _labels(pairs: Sequence[pb.Pair]) -> dict[str, str]:
-    """Keep all labels or none, since their order changes from one message to the next."""
-    if len(pairs) > MAX_LABELS:
-        return {}
-    return {_common(pair.key): text(pair.value) for pair in pairs}
+class _Labels(Mapping[str, str]):
+    """They stay encoded until a rule asks for one, which on most nodes never happens."""
+
+    __slots__ = ("_decoded", "_pairs")
+
+    def __init__(self, pairs: list[bytes]) -> None:
+        # All or none, since their order changes from one message to the next.
+        self._pairs = pairs if len(pairs) <= MAX_LABELS else []
+        self._decoded: dict[str, str] = {}
+
+    def _all(self) -> dict[str, str]:
+        if self._pairs:
+            pairs, self._pairs = map(pb.Pair.FromString, self._pairs), []
+            with suppress(DecodeError):
+                self._decoded = {_common(pair.key): text(pair.value) for pair in pairs}
+        return self._decoded
+
+    def __getitem__(self, key: str) -> str:
+        return self._all()[key]
+
+    def get(self, key: str, default: Any = None) -> Any:  # Mapping's would raise and catch
+        return self._all().get(key, default)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all())
+
+    def __len__(self) -> int:
+        return len(self._all())
 
 
 def _annotations(pairs: Iterable[pb.Pair]) -> tuple[dict[str, str], str]:
@@ -250,6 +283,8 @@ def _annotations(pairs: Iterable[pb.Pair]) -> tuple[dict[str, str], str]:
     for pair in pairs:
         if (key := pair.key) == _CONFIG_SOURCE:
             source = text(pair.value)
+        elif len(key) <= _LONGEST_COMMON and _is_others(key):
+            continue
         elif (_DOMAIN in key and len(kept) <= MAX_POLICY_KEYS + 1) or key == _STATED_RESOURCES:
             kept[_common(key)] = text(pair.value)
         elif _DOMAIN not in key and len(near) < _MOST_NEAR_KEYS and _NEAR_DOMAIN.search(key):
@@ -257,8 +292,13 @@ def _annotations(pairs: Iterable[pb.Pair]) -> tuple[dict[str, str], str]:
     return near | kept, source
 
 
+@lru_cache(maxsize=256)  # most pods have the same few keys
+def _is_others(key: bytes) -> bool:
+    return not (_DOMAIN in key or key == _STATED_RESOURCES or _NEAR_DOMAIN.search(key))
+
+
 def _qos(cgroup_path: bytes) -> Qos:
-    if not (level := _QOS_LEVEL.search(cgroup_path)):
+    if not (level := _QOS_LEVEL.search(b"/" + cgroup_path)):
         return Qos.GUARANTEED
     return Qos.BURSTABLE if level[1] == b"burstable" else Qos.BEST_EFFORT
 
@@ -320,7 +360,7 @@ def _allows_every_device(rule: pb.DeviceRule) -> bool:
 def _writable_devices(linux: pb.LinuxContainer) -> tuple[DeviceNode, ...]:
     """Of the rules that cover a device, the last one decides."""
     rules: dict[tuple[bytes, int, int], tuple[int, bool]] = {}
-    for position, rule in enumerate(linux.resources.device_rules):
+    for position, rule in enumerate(pb.Resources.FromString(linux.resources).device_rules):
         major = rule.major.value if rule.HasField("major") else _ANY
         minor = rule.minor.value if rule.HasField("minor") else _ANY
         # A privileged container may write to everything, which says nothing of what it will use.
@@ -334,82 +374,3 @@ def _writable_devices(linux: pb.LinuxContainer) -> tuple[DeviceNode, ...]:
             block = device.type == b"b"
             found.append(DeviceNode(text(device.path), block, device.major, device.minor))
     return tuple(found)
-
-
-def set_pinning(cpu: pb.Cpu, pinning: Pinning) -> None:
-    cpu.cpus, cpu.mems = str(pinning.cpus or "").encode(), str(pinning.mems or "").encode()
-    if pinning.shares is not None:
-        cpu.shares.value = pinning.shares
-    if pinning.quota is not None:
-        cpu.quota.value = pinning.quota
-
-
-def adjustment(wanted: Adjustment) -> pb.Adjustment:
-    message = pb.Adjustment()
-    set_pinning(message.linux.resources.cpu, wanted.pinning)
-    if mount := wanted.read_only_mount:
-        message.mounts.add(
-            destination=mount.destination.encode(),
-            type=b"bind",
-            source=mount.source.encode(errors="surrogateescape"),
-            options=_READ_ONLY,
-        )
-    for name, value in wanted.env.items():
-        message.env.add(key=name.encode(), value=value.encode())
-    if wanted.rdt_class:
-        message.linux.resources.rdt_class.value = wanted.rdt_class.encode()
-    if wanted.block_io_class:
-        message.linux.resources.blockio_class.value = wanted.block_io_class.encode()
-    if wanted.scheduling:
-        message.linux.MergeFrom(_scheduling(wanted.scheduling))
-    return message
-
-
-def updates(wanted: Updates, field: int, room: int, ignore_failure: bool) -> list[bytes]:
-    """Encode as many updates as fit in `room` bytes, as entries of the repeated `field`.
-
-    Protobuf messages can be joined as bytes. Thousands of containers share a few pinnings, so
-    each pinning is encoded once, and put after each id.
-    """
-    tag = bytes([field << 3 | 2])
-    tails: dict[Pinning, bytes] = {}
-    entries = []
-    for container_id, pinning in wanted.items():
-        if (tail := tails.get(pinning)) is None:
-            update = pb.Update(ignore_failure=ignore_failure)
-            set_pinning(update.linux.resources.cpu, pinning)
-            tail = tails[pinning] = update.SerializeToString()
-        raw_id = container_id.encode()
-        body = _ID_TAG + _varint(len(raw_id)) + raw_id + tail
-        entry = tag + _varint(len(body)) + body
-        room -= len(entry)
-        if room < 0:
-            break
-        entries.append(entry)
-    return entries
-
-
-def _varint(number: int) -> bytes:
-    if number < 0x80:
-        return number.to_bytes()
-    return (number & 0x7F | 0x80).to_bytes() + _varint(number >> 7)
-
-
-def _scheduling(wanted: SchedulingClass) -> pb.LinuxAdjustment:
-    scheduler = pb.Scheduler(
-        policy=SCHEDULER_POLICIES.index(wanted.policy or "none"),
-        nice=wanted.nice,
-        priority=wanted.priority,
-        flags=[SCHEDULER_FLAGS.index(flag) for flag in wanted.flags],
-        runtime=wanted.runtime,
-        deadline=wanted.deadline,
-        period=wanted.period,
-    )
-    io = pb.IoPriority(
-        io_class=IO_CLASSES.index(wanted.io_class or "none"), priority=wanted.io_priority
-    )
-    # Even an empty message would claim the setting, and conflict with a plugin that sets it.
-    return pb.LinuxAdjustment(
-        scheduler=scheduler if scheduler.ByteSize() else None,
-        io_priority=io if io.ByteSize() else None,
-    )

@@ -113,11 +113,12 @@ class NriPlugin:
     async def _connect_and_serve(self) -> None:
         if self._can_deadlock and self._until_quiet:
             await self._until_quiet()
+        link = Link(api.PLUGIN, api.RUNTIME)
         with socket_address(self._socket) as address:
-            reader, writer = await asyncio.open_unix_connection(address)
+            await asyncio.get_running_loop().create_unix_connection(lambda: link, address)
         self.connections += 1
         self._session = Session(
-            Link(reader, writer, api.PLUGIN, api.RUNTIME),
+            link,
             self._handler,
             self.rpc_metrics,
             synchronize_seconds=self._synchronize_seconds,

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import time
+from functools import partial
 from itertools import islice
 
 from google.protobuf.message import DecodeError
@@ -13,11 +14,11 @@ from closeknit.daemon.waiting import wait
 from closeknit.model import wording
 from closeknit.model.errors import NotPlacedError
 from closeknit.model.runtime import RuntimeContainer, RuntimeView
-from closeknit.nri import api, messages
+from closeknit.nri import api, messages, replies
 from closeknit.nri.api import Event, NriHandler, Updates
 from closeknit.nri.link import Link
 from closeknit.nri.proto import nri_pb2 as pb
-from closeknit.nri.ttrpc import MAX_PAYLOAD, StatusError
+from closeknit.nri.ttrpc import MAX_PAYLOAD, Bytes, StatusError
 from closeknit.nri.updates import PushGuard, connecting_can_deadlock, version_numbers
 
 log = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ class Session:
         failed: set[str] = set()
         while updates:
             field = pb.UpdateList.UPDATES_FIELD_NUMBER
-            entries = messages.updates(updates, field, MAX_PAYLOAD, ignore_failure=False)
+            entries = replies.updates(updates, field, MAX_PAYLOAD, ignore_failure=False)
             sent = set(islice(updates, len(entries) or 1))
             failed |= await self._push_some(sent, entries) if entries else sent  # it is oversized
             updates = dict(islice(updates.items(), len(sent), None))
@@ -113,12 +114,12 @@ class Session:
     def _reply(self, updates: Updates, field: int, head: bytes = b"") -> bytes:
         """Encode a reply: `head`, then as many of the updates as fit, as `field`."""
         # Another container's trouble must not fail the operation that this is the reply to.
-        entries = messages.updates(updates, field, MAX_PAYLOAD - len(head), ignore_failure=True)
+        entries = replies.updates(updates, field, MAX_PAYLOAD - len(head), ignore_failure=True)
         if len(entries) < len(updates):
             self._handler.postpone(islice(updates, len(entries), None))
         return b"".join([head, *entries])
 
-    async def _answer(self, method: str, payload: bytes) -> bytes:
+    async def _answer(self, method: str, payload: Bytes) -> bytes:
         if method not in _METHODS:
             raise StatusError(api.UNIMPLEMENTED, f"no method {method}")
         try:
@@ -136,11 +137,12 @@ class Session:
             log.exception("%s failed, so it changes nothing: %r", method, error, extra=once)
             return b""
 
-    async def _dispatch(self, method: str, payload: bytes) -> bytes:
+    async def _dispatch(self, method: str, received: Bytes) -> bytes:
+        if method == "Synchronize":
+            return await self.Synchronize(received)
+        payload = bytes(received)
         if method == "Configure":
             return self.Configure(payload)
-        if method == "Synchronize":
-            return await self.Synchronize(payload)
         if method == "StateChange":
             change = pb.StateChangeRequest.FromString(payload)
             self.guard.note_event(change.event, change.container.id, time.monotonic())
@@ -172,10 +174,10 @@ class Session:
             self._synchronize_deadline = time.monotonic() + self._synchronize_seconds
         return reply
 
-    async def Synchronize(self, payload: bytes) -> bytes:
+    async def Synchronize(self, payload: Bytes) -> bytes:
         # This makes many objects and no cycles, which collections would walk again and again.
         gc.disable()
-        asyncio.get_running_loop().call_soon(gc.enable)
+        (loop := asyncio.get_running_loop()).call_soon(gc.enable)
         if self._buffer.add(payload):
             return pb.SynchronizeResponse(more=True).SerializeToString()
         name, _, version = self._runtime.partition(" ")
@@ -190,7 +192,8 @@ class Session:
         self.synchronized = True
         self._rpc_metrics.connected()
         found, news = wording.count(len(containers), "container"), {"topic": TOPIC, "repeat": True}
-        log.info("Synchronized with %s, which has %s", self._runtime, found, extra=news)
+        announce = partial(log.info, "Synchronized with %s, which has %s", extra=news)
+        loop.call_soon(announce, self._runtime, found)
         return reply
 
     async def CreateContainer(self, request: pb.EventRequest) -> bytes:
@@ -198,7 +201,7 @@ class Session:
         adjustment, updates = await self._handler.CreateContainer(container)
         if container.id in updates:  # the runtime would fail the creation
             updates = {key: pinning for key, pinning in updates.items() if key != container.id}
-        head = pb.CreateResponse(adjustment=messages.adjustment(adjustment)).SerializeToString()
+        head = pb.CreateResponse(adjustment=replies.adjustment(adjustment)).SerializeToString()
         return self._reply(updates, pb.CreateResponse.UPDATES_FIELD_NUMBER, head)
 
     async def UpdateContainer(self, request: pb.EventRequest) -> bytes:

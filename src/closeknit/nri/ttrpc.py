@@ -2,11 +2,15 @@
 
 import struct
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
 from msgspec import Struct
 
+from closeknit.nri import wire
 from closeknit.nri.proto import ttrpc_pb2 as pb
+
+Bytes: TypeAlias = bytes | memoryview
 
 REQUEST, RESPONSE = 1, 2
 MAX_BODY = 4 << 20
@@ -15,6 +19,9 @@ MAX_PAYLOAD = MAX_BODY - 1024  # leaves room for the envelope
 _MAX_ERROR_CHARACTERS = 8192
 _FRAME = struct.Struct(">II")  # channel, length
 _HEADER = struct.Struct(">IIBB")  # length, stream, kind, flags
+_SERVICE = wire.key_of(pb.Request.SERVICE_FIELD_NUMBER)
+_METHOD = wire.key_of(pb.Request.METHOD_FIELD_NUMBER)
+_PAYLOAD = wire.key_of(pb.Request.PAYLOAD_FIELD_NUMBER)
 
 
 class ProtocolError(ConnectionError):
@@ -25,7 +32,7 @@ class Message(Struct, frozen=True):
     channel: int
     stream: int
     kind: int
-    body: bytes
+    body: Bytes
 
 
 def frames(message: Message) -> bytes:
@@ -47,7 +54,7 @@ class Receiver:
         self._channel = 0
         self._left = 0  # of the current frame
 
-    def feed(self, data: bytes) -> list[Message]:
+    def feed(self, data: Bytes) -> list[Message]:
         messages: list[Message] = []
         rest = memoryview(data)
         while rest:
@@ -56,9 +63,9 @@ class Receiver:
                 continue
             part, rest = rest[: self._left], rest[self._left :]
             self._left -= len(part)
-            if (buffer := self._unfinished.get(self._channel)) is not None:
-                buffer += part
-                while message := self._finished(buffer):
+            if self._channel in self._unfinished:
+                self._unfinished[self._channel] += part
+                while message := self._finished():
                     messages.append(message)
         return messages
 
@@ -72,8 +79,8 @@ class Receiver:
                 raise ProtocolError(f"it sent a frame of {self._left} bytes")
         return data[missing:]
 
-    def _finished(self, buffer: bytearray) -> Message | None:
-        if len(buffer) < _HEADER.size:
+    def _finished(self) -> Message | None:
+        if len(buffer := self._unfinished[self._channel]) < _HEADER.size:
             return None
         length, stream, kind, _ = _HEADER.unpack_from(buffer)
         if length > MAX_BODY:
@@ -81,9 +88,9 @@ class Receiver:
         end = _HEADER.size + length
         if len(buffer) < end:
             return None
-        body = bytes(memoryview(buffer)[_HEADER.size : end])
-        del buffer[:end]
-        return Message(self._channel, stream, kind, body)
+        self._unfinished[self._channel] = buffer[end:]
+        del buffer[end:]
+        return Message(self._channel, stream, kind, memoryview(buffer)[_HEADER.size :])
 
 
 class StatusError(Exception):
@@ -97,11 +104,11 @@ class StatusError(Exception):
 class Call(Struct, frozen=True):
     service: str
     method: str
-    payload: bytes
+    payload: Bytes
 
 
 def request(call: Call) -> bytes:
-    envelope = pb.Request(service=call.service, method=call.method, payload=call.payload)
+    envelope = pb.Request(service=call.service, method=call.method, payload=bytes(call.payload))
     return envelope.SerializeToString()
 
 
@@ -114,18 +121,19 @@ def failure(error: StatusError) -> bytes:
     return pb.Response(status=pb.Status(code=error.code, message=text)).SerializeToString()
 
 
-def read_request(body: bytes) -> Call:
+def read_request(body: Bytes) -> Call:
     try:
-        envelope = pb.Request.FromString(body)
-    except DecodeError:
+        found = dict(wire.fields(memoryview(body)))
+        service, method = (str(found.get(key, b""), "utf-8") for key in (_SERVICE, _METHOD))
+    except (DecodeError, UnicodeDecodeError):
         raise ProtocolError("it sent a request that cannot be read") from None
-    return Call(envelope.service, envelope.method, envelope.payload)
+    return Call(service, method, found.get(_PAYLOAD, b""))
 
 
-def read_response(body: bytes) -> bytes:
+def read_response(body: Bytes) -> bytes:
     """Return the payload, or raise StatusError."""
     try:
-        envelope = pb.Response.FromString(body)
+        envelope = pb.Response.FromString(bytes(body))
     except DecodeError:
         raise ProtocolError("it sent a response that cannot be read") from None
     if envelope.status.code:

@@ -7,11 +7,12 @@ from hashlib import blake2b
 from msgspec.structs import replace
 
 from closeknit.allocator.picks import is_strict_beside_claim, strict_containers
-from closeknit.cpupolicy.requests import OWN_LABEL, containers_of_pod
+from closeknit.cpupolicy.requests import containers_of_pod
 from closeknit.gpu.fractions.allocation import gpu_counts
 from closeknit.gpu.fractions.annotations import make_request
 from closeknit.model.kubelet import TopologyPolicy
 from closeknit.model.pod import Pod
+from closeknit.model.runtime import OWN_LABEL
 from closeknit.scheduler.fast_paths.cpus import CpuFastPath, StrictFastPath
 from closeknit.scheduler.fast_paths.gpus import GpuFastPath
 from closeknit.scheduler.fast_paths.kubelet import KubeletFastPath

@@ -10,7 +10,7 @@ from closeknit.kubelet import pod_resources
 from closeknit.kubelet.active_pods import Holding, ListedPod
 from closeknit.model import dra
 from closeknit.model.runtime import Adjustment, Pinning
-from closeknit.nri.messages import adjustment
+from closeknit.nri.replies import adjustment
 from tests.agent.gpu.test_gpu_changes import I915, A, Node, link_with
 from tests.support.checkpoints import write_checkpoint
 from tests.support.gpu_claims import PLAIN, SHAREABLE, claim, part, pod_of, user, whole

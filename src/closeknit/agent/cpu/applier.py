@@ -1,5 +1,6 @@
 """The one place that turns the CPU policy's effects into changes on the node."""
 
+import asyncio
 from pathlib import Path
 
 from closeknit.agent.cpu.pod_quotas import PodQuotas
@@ -24,16 +25,19 @@ class Applier:
     def apply(self, effects: Effects) -> None:
         if effects.new.policy is effects.old.policy:
             return
-        cpus = effects.new.cpus
-        if effects.resynced:  # the updates then start from what the runtime has reported
-            self.files.keep_only(effects.repinned)
-        else:
+        if not effects.resynced:  # or else the updates start from what the runtime has reported
             self.updates.check(effects.repinned, hurry=not effects.can_wait)
-        for container_id, values in exported_to_each(cpus, effects.repinned):
-            self.files.update(container_id, values)
         for container_id in effects.gone:
             self.updates.forget(container_id)
-            self.files.remove(container_id)
+        asyncio.get_running_loop().call_soon(self._export, effects)
         self.pod_quotas.notice()
         self.tuner.notice()
         self.tuner.notice_irqs(effects)
+
+    def _export(self, effects: Effects) -> None:
+        if effects.resynced:
+            self.files.keep_only(effects.repinned)
+        for container_id, values in exported_to_each(effects.new.cpus, effects.repinned):
+            self.files.update(container_id, values)
+        for container_id in effects.gone:
+            self.files.remove(container_id)

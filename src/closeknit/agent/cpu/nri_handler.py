@@ -95,17 +95,21 @@ class PolicyHandler:
         self._updates.restart(
             containers, (i for i, p in placed if p.placement.sharing in _FOLLOWING)
         )
+        if preserved := _newly_preserved(node.cpus, remembered):
+            for container in containers:
+                if container.id in preserved:
+                    self._updates.unpin(container)
+        asyncio.get_running_loop().call_soon(self._after_synchronize, containers, outcome)
+        return self._updates.collect()
+
+    def _after_synchronize(self, containers: Sequence[RuntimeContainer], outcome: Resync) -> None:
+        """The runtime starts and stops nothing until it has our reply, so this comes after it."""
         self._late = {one.id for one in containers if _is_late(one)}
         for container in containers:
-            if _is_newly_preserved(
-                remembered.get(container.id), node.cpus.placed.get(container.id)
-            ):
-                self._updates.unpin(container)
             self._watch(container)
             if container.started:
                 self._time_cold_start(container.id)
         log_resync(outcome)
-        return self._updates.collect()
 
     async def CreateContainer(self, created: RuntimeContainer) -> tuple[Adjustment, Updates]:
         if created.named_claims and CPUS not in self._rivals.found:
@@ -130,11 +134,11 @@ class PolicyHandler:
         # The file would name the wrong CPUs, and a rival may mount its own at the same path.
         has_file = CPUS not in self._rivals.found
         directory = self._files.create(created.id) if has_file else None
+        self._store.commit(node)
         # The runtime waits for our answer to StartContainer, so the file need not delay this reply.
         after_reply = asyncio.get_running_loop().call_soon
         if directory:
             after_reply(self._files.write_now, created.id)
-        self._store.commit(node)
         self.placements += 1
         settings, preferences = self._layout.settings, container.preferences
         adjustment = Adjustment(
@@ -280,17 +284,18 @@ def _with_new_devices(cpus: CpuState, remembered: Mapping[str, CpuAllocation]) -
     ]
 
 
-def _is_newly_preserved(record: CpuAllocation | None, placed: CpuAllocation | None) -> bool:
-    if not (record and placed):
-        return False
-    was, is_now = (one.placement.sharing is Sharing.PRESERVED for one in (record, placed))
-    return is_now and not was
+def _newly_preserved(cpus: CpuState, remembered: Mapping[str, CpuAllocation]) -> set[str]:
+    return {
+        id_
+        for id_, placed in cpus.placed.items()
+        if placed.placement.sharing is Sharing.PRESERVED and (record := remembered.get(id_))
+        if record.placement.sharing is not Sharing.PRESERVED
+    }
 
 
 def _is_late(container: RuntimeContainer) -> bool:
     """Whether it lacks the mount that CreateContainer adds. The agent's own pod always does."""
-    is_own = requests.OWN_LABEL in container.pod.labels.items()
-    return RESOURCES_MOUNT not in container.read_only_paths and not is_own
+    return RESOURCES_MOUNT not in container.read_only_paths and not container.pod.is_own
 
 
 def latest_instances(containers: Sequence[RuntimeContainer]) -> list[RuntimeContainer]:

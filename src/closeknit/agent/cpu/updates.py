@@ -14,10 +14,9 @@ from msgspec.structs import replace
 
 from closeknit.agent.store import Store
 from closeknit.cpupolicy.container import CpuAllocation
-from closeknit.cpupolicy.pinning import difference, own_quota, pinning_of
+from closeknit.cpupolicy.pinning import UNKNOWN, difference, own_quota, pinning_of
 from closeknit.model.runtime import NO_QUOTA, Pinning, RuntimeContainer
 
-_UNKNOWN = Pinning()
 _SHOW_QUOTA_SECONDS = 10.0  # the kubelet reads a resized container's status within a few
 
 
@@ -59,7 +58,7 @@ class PendingUpdates:
         cpus = self._store.node.cpus
         self._sent[container_id] = wanted = self._wanted(cpus.placed[container_id])
         self._unstarted[container_id] = False
-        return difference(cpus, _UNKNOWN, wanted, ()) or _UNKNOWN
+        return difference(cpus, UNKNOWN, wanted, ()) or UNKNOWN
 
     def starting(self, container: RuntimeContainer) -> None:
         self._unstarted.setdefault(container.id, False)
@@ -137,7 +136,7 @@ class PendingUpdates:
         cpus = self._store.node.cpus
         for container_id in container_ids:
             if placed := cpus.placed.get(container_id):
-                sent, wanted = self._sent.get(container_id, _UNKNOWN), self._wanted(placed)
+                sent, wanted = self._sent.get(container_id, UNKNOWN), self._wanted(placed)
                 if change := difference(cpus, sent, wanted, placed.container.gpus):
                     yield container_id, change, wanted
 

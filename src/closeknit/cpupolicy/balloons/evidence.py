@@ -42,20 +42,22 @@ class Evidence:
     ) -> None:
         self._layout, self._remembered = layout, remembered
         self._cpusets = {id_: one.cpus.bits for id_, one in found.items() if one.cpus}
-        self.parts: dict[str, dict[Path, Placement]] = defaultdict(dict)  # by balloon
+        self._parts: dict[str, dict[Path, Placement]] = defaultdict(dict)  # by balloon
         for one in remembered.values():
             if one.container.is_balloon:
-                self.parts[one.placement.pool][path_of(one)] = one.placement
+                self._parts[one.placement.pool][path_of(one)] = one.placement
+        self.owned = {  # the CPUs of each recorded balloon
+            name: sum([part.exclusive.bits for part in parts.values()])
+            for name, parts in self._parts.items()
+        }
 
     def cpus_of(self, container: Container) -> int:
         """Return the CPUs that a container is known to run on, or none."""
         if cpus := self._cpusets.get(container.id):
             return cpus
         record = self._remembered.get(container.id)
-        return self._own(record.placement.pool) | record.placement.exclusive.bits if record else 0
-
-    def _own(self, name: str) -> int:
-        return sum([part.exclusive.bits for part in self.parts.get(name, {}).values()])
+        had = record and record.placement
+        return self.owned.get(had.pool, 0) | had.exclusive.bits if had else 0
 
     def recorded(self, typed: Sequence[tuple[Container, BalloonType]]) -> Iterator[Recorded]:
         """Yield the journal's balloons that may still stand, with the members that stay."""
@@ -64,12 +66,12 @@ class Evidence:
             had = record.placement if (record := self._remembered.get(container.id)) else None
             if had and had.sharing is Sharing.BALLOON and type_in(had.pool) == now.name:
                 members[had.pool].append(container)
-        for name, parts in self.parts.items():
+        for name, parts in self._parts.items():
             type_ = self._layout.types.get(type_in(name))
             if type_ is None or not self._layout.is_shape(type_, list(parts)):
                 continue
-            own = self._own(name)
-            seen = {id_: self._cpusets.get(id_) for id_ in (one.id for one in members[name])}
+            own = self.owned[name]
+            seen = {one.id: self._cpusets.get(one.id) for one in members[name]}
             cpusets = filter(None, set(seen.values()))
             whole = {cpus: self._with_hidden(cpus) if own & ~cpus else cpus for cpus in cpusets}
             # The journal is written before the reply, so some members may lag behind the others.

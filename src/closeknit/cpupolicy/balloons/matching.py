@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from closeknit.cpupolicy import permissions
 from closeknit.cpupolicy.container import Container
-from closeknit.cpupolicy.expressions import Selector, joined_values
+from closeknit.cpupolicy.expressions import holds, joined_values
 from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.cpupolicy.reasons import Why
 from closeknit.cpupolicy.settings import (
@@ -32,7 +32,7 @@ class Match(NamedTuple):
 def match(layout: CpuLayout, balloons: BalloonSettings, container: Container) -> Match:
     if permissions.is_preserved(layout, container):
         return Match(None, Why.PRESERVED())
-    if _first_true(balloons.preserve, container):
+    if balloons.preserve and _first_true(balloons.preserve, container):
         return Match(None, Why.PRESERVED_BY_RULE())
     ruled = _by_rules(layout, balloons, container)
     if (name := container.preferences.balloon_type) in (None, ruled.type):
@@ -60,7 +60,10 @@ def _by_rules(layout: CpuLayout, balloons: BalloonSettings, container: Container
 
 
 def _first_true(expressions: Iterable[Expression], container: Container) -> Expression | None:
-    return next((one for one in expressions if Selector().select(one, [container])), None)
+    for one in expressions:
+        if holds(one, container):
+            return one
+    return None
 
 
 def _denying_key(

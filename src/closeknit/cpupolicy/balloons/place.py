@@ -11,7 +11,13 @@ from closeknit.cpupolicy.balloons.instances import Seat
 from closeknit.cpupolicy.balloons.layout import BalloonLayout
 from closeknit.cpupolicy.balloons.matching import Match
 from closeknit.cpupolicy.balloons.state import Balloon, BalloonState, hides_hyperthreads
-from closeknit.cpupolicy.container import Container, CpuAllocation, Placement, Preferences, Sharing
+from closeknit.cpupolicy.container import (
+    NO_PREFERENCES,
+    Container,
+    CpuAllocation,
+    Placement,
+    Sharing,
+)
 from closeknit.cpupolicy.demand import (
     demand_of,
     device_hints,
@@ -29,7 +35,6 @@ from closeknit.model.machine import MemoryKind
 from closeknit.model.reason import Reason
 
 _DRAM = frozenset([MemoryKind.DRAM])
-_NO_PREFERENCES = Preferences()
 _OF_SETTINGS = (Why.ALSO_ON_IDLE, Why.HIDES_THREADS)  # a reload can make these untrue
 _ABOUT_MEMORY = (Why.MEMORY_KEPT, Why.MEMORY_SPILLS, Why.MEMORY_WIDENED)
 # The preferences that only the other policy has, with their annotations.
@@ -132,23 +137,23 @@ def join(
 ) -> BalloonState:
     """Add a container to a balloon that has its size already. An `earlier` one's reasons stand."""
     layout, balloon = state.layout, state.balloons[seat.balloon]
-    parts = [holder.placement for holder in state.of_pod(balloon.name)]
+    parts = state.of_pod(balloon.name)
     warnings = [*more, *_ignored(state, container)]
     if found.ignored:
         warnings.append(Why.TYPE_IGNORED(cause=found.ignored))
     if container.claims:
         warnings.append(Why.CLAIM_WITHOUT_CPUS())
     for part in parts:
-        warnings += (*part.warnings, *state.turbo_warnings(part))
-    warnings += lacking_memory(
-        layout, container.preferences.memory_kinds or balloon.type.memory_kinds
-    )
+        warnings += (*part.placement.warnings, *state.turbo_warnings(part.placement))
+    if kinds := container.preferences.memory_kinds or balloon.type.memory_kinds:
+        warnings += lacking_memory(layout, kinds)
     unconfined = is_unconfined(layout, container, balloon.type.name)
-    why = (found.why, *seat.why, *[reason for part in parts for reason in part.why])
     group = matching.group_of(balloon.type, container)
+    why: tuple[Reason, ...] = ()
     if earlier:  # the container may be known only from its record, which has no labels
-        why = tuple(one for one in earlier.why if one.code not in _OF_SETTINGS) or why
+        why = tuple([one for one in earlier.why if one.code not in _OF_SETTINGS])
         group = group or earlier.group
+    why = why or (found.why, *seat.why, *[one for part in parts for one in part.placement.why])
     if unconfined:
         why += (Why.ALSO_ON_IDLE(),)
     if hides_hyperthreads(balloon.type, container):
@@ -208,9 +213,9 @@ def _home(layout: BalloonLayout, container: Container, cpus: int, type_: Balloon
 
 def _ignored(state: BalloonState, container: Container) -> Sequence[Reason]:
     preferences = container.preferences
-    if preferences == _NO_PREFERENCES:
+    if preferences is NO_PREFERENCES:
         return list(ignored_preferences(state.layout, container, False))
-    unset = {name: getattr(_NO_PREFERENCES, name) for name in _NOT_OURS}
+    unset = {name: getattr(NO_PREFERENCES, name) for name in _NOT_OURS}
     ours = replace(container, preferences=replace(preferences, **unset))
     warnings = list(ignored_preferences(state.layout, ours, False))
     names = tuple(

@@ -50,18 +50,19 @@ class Rebuild:
         for one in running:
             if one.is_claim or one.is_promise:
                 self._keep_holder(one)
-        observations = self._adopt(running)
+        observations = self._restore_balloons(running)
         pending = [one for one in running if one.id not in self._seated]
         in_use = CpuSet.union(CpuSet(evidence.cpus_of(one)) for one in pending).bits
         # With any record, the cpusets are either explained by it or another policy's.
         has_records = any(not one.container.is_claim for one in self._remembered.values())
         first = [] if has_records else evidence.for_empty_balloons(observations)
         bias = Bias(first=first, last=[~in_use])
-        pending += self._resize_adopted(bias)
+        pending += self._resize_restored(bias)
         instances.add_start_up_balloons(self.state, bias, self._cpusets_by_type(pending))
         for name, members in self._members.items():
+            seat = Seat(name, (Why.FOUND_IN_BALLOON(balloon=name),))
             for one in members:
-                self._add_member(name, one)
+                self._add_member(seat, one)
         self._place_anew(pending, bias)
 
     def shortage(self) -> tuple[int, int]:
@@ -71,7 +72,7 @@ class Rebuild:
 
     def moved(self) -> list[str]:
         """Return the members and claims that have lost CPUs, and got others in their place."""
-        state, parts, ids = self.state, self._evidence.parts, []
+        state, ids = self.state, []
         for id_, record in self._remembered.items():
             placed, had = state.placed.get(id_), record.placement
             if placed is None or record.container.is_balloon:
@@ -79,7 +80,7 @@ class Rebuild:
             now, then = placed.placement.exclusive.bits, had.exclusive.bits
             if placed.placement.sharing is Sharing.BALLOON:
                 now = state.balloons[placed.placement.pool].cpus
-                then |= sum([part.exclusive.bits for part in parts.get(had.pool, {}).values()])
+                then |= self._evidence.owned.get(had.pool, 0)
             if then & ~now and (now & ~then or record.container.is_claim):
                 ids.append(id_)
         return ids
@@ -98,7 +99,7 @@ class Rebuild:
             return found if place.lacks_room(had) else found._replace(type=type_in(had.pool))
         return found
 
-    def _adopt(self, running: Sequence[Container]) -> list[Observed]:
+    def _restore_balloons(self, running: Sequence[Container]) -> list[Observed]:
         """Take the journal's balloons, then those that the cpusets show, and then empty ones."""
         layout, state, changed = self._layout, self.state, self._changed_types or ()
         typed = [
@@ -110,7 +111,7 @@ class Rebuild:
         recorded = [one for one in self._evidence.recorded(typed) if one.type.name not in changed]
         for balloon in recorded:
             if balloon.members:
-                self._adopt_recorded(balloon)
+                self._restore_recorded(balloon)
         unexplained = [
             (one, type_)
             for one, type_ in typed
@@ -118,11 +119,12 @@ class Rebuild:
         ]
         observations = self._evidence.observations(unexplained)
         for observed in observations:
-            self._adopt_observed(observed, observations)
+            self._restore_observed(observed, observations)
         for balloon in recorded if not changed else ():  # new preferences may need their CPUs
-            is_needed = len(state.of_type(balloon.type)) < balloon.type.min_balloons
-            if is_needed and not balloon.members and balloon.name not in state.balloons:
-                self._adopt_recorded(balloon)
+            if balloon.members or balloon.name in state.balloons:
+                continue
+            if len(state.of_type(balloon.type)) < balloon.type.min_balloons:
+                self._restore_recorded(balloon)
         self._seat_unconfined(typed)
         return observations
 
@@ -160,7 +162,7 @@ class Rebuild:
                 seated.append(one)
                 self._seated.add(one.id)
 
-    def _adopt_recorded(self, balloon: Recorded) -> None:
+    def _restore_recorded(self, balloon: Recorded) -> None:
         if not self._may_add(balloon.type):
             return
         for path, had in balloon.parts.items():
@@ -168,7 +170,7 @@ class Rebuild:
             self.state.add_part(balloon.name, path, replace(had, exclusive=cpus))
         self._seat(balloon.name, list(balloon.parts), balloon.members)
 
-    def _adopt_observed(self, observed: Observed, observations: Sequence[Observed]) -> None:
+    def _restore_observed(self, observed: Observed, observations: Sequence[Observed]) -> None:
         state, type_ = self.state, observed.type
         if not (self._may_add(type_) and observed.seen & state.idle):
             return
@@ -209,7 +211,7 @@ class Rebuild:
                 for balloon in self.state.of_type(type_)[:1]:
                     self._seat(balloon.name, instances.paths_of(self.state, balloon), [one])
 
-    def _resize_adopted(self, bias: Bias) -> list[Container]:
+    def _resize_restored(self, bias: Bias) -> list[Container]:
         """Bring the balloons to their sizes. Return the members of those that have no CPU."""
         state, leftover = self.state, []
         for within in (0, -1):  # all shrink before any grows
@@ -232,8 +234,8 @@ class Rebuild:
                 found.setdefault(name, {})[cpus] = None
         return found
 
-    def _add_member(self, name: str, container: Container) -> None:
-        state, found = self.state, self._matches[container.id]
+    def _add_member(self, seat: Seat, container: Container) -> None:
+        state, found, name = self.state, self._matches[container.id], seat.balloon
         record, more = self._remembered.get(container.id), []
         if (balloon := state.balloons[name]).spare < container.resources.cpu:
             lacking = -((balloon.spare - container.resources.cpu) // MILLI)
@@ -242,7 +244,6 @@ class Rebuild:
             self.unplaced[container.id] = cause
             more.append(Why.BALLOON_OVERFULL(balloon=name, cause=cause))
         had = record.placement if record and record.placement.pool == name else None
-        seat = Seat(name, (Why.FOUND_IN_BALLOON(balloon=name),))
         nodes = self._nodes_of(container)
         self.state = place.join(state, container, found, seat, nodes, *more, earlier=had)
 

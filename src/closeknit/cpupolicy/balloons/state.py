@@ -48,7 +48,8 @@ def type_in(balloon_name: str) -> str:
 
 
 def path_of(holder: CpuAllocation) -> Path:
-    return tuple(int(at) for at in holder.container.name.split(".") if at)
+    name = holder.container.name
+    return tuple([int(at) for at in name.split(".") if at]) if name else ()
 
 
 def hides_hyperthreads(type_: BalloonType, container: Container) -> bool:

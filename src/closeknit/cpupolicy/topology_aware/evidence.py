@@ -7,6 +7,8 @@ record stands only where the cpuset agrees with it, or cannot be right.
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
+from functools import reduce
+from operator import or_
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -56,8 +58,8 @@ class Evidence:
         remembered: Mapping[str, CpuAllocation],
     ) -> None:
         self._layout, self._found, self._remembered = layout, found, remembered
-        self._users = Counter(pinning.cpus for pinning in found.values() if pinning.cpus)
-        self._were_taken = CpuSet.union(CpuSet(p.placement.taken) for p in remembered.values())
+        self._users = Counter([pinning.cpus.bits for pinning in found.values() if pinning.cpus])
+        self._were_taken = reduce(or_, [one.placement.taken for one in remembered.values()], 0)
 
     def candidates(self, container: Container) -> Iterator[Candidate]:
         """Yield the placements that the container may have, if there is any sign of one."""
@@ -68,7 +70,7 @@ class Evidence:
         had, cpus = record.placement, found.cpus or EMPTY
         if not may_keep(self._layout, container, had):
             return
-        was_squeezed = any(one.code is Why.UNPLACED for one in had.warnings)
+        was_squeezed = had.warnings and any(one.code is Why.UNPLACED for one in had.warnings)
         is_whole = record.container.resources == container.resources and not was_squeezed
         if container.is_claim or container.claims:
             # A claim's containers are placed anew, since the claim may have to move.
@@ -76,7 +78,8 @@ class Evidence:
             yield Candidate(Certainty.CLAIMED, container, had, is_whole)
             return
         if cpus and self._agrees(container, had, cpus):
-            had = replace(had, mems=self._mems(container, had, found))
+            if found.mems != had.mems:
+                had = replace(had, mems=self._mems(container, had, found))
             yield Candidate(Certainty.CONFIRMED, container, had, is_whole)
             return
         for seen in self._observed(container, found, had.exclusive):
@@ -99,7 +102,7 @@ class Evidence:
         if pool is None or cpus.bits & ~pool.cpus:
             return False
         # Exclusive CPUs may have left a wide pool with CPUs in only one of its branches.
-        rest = pool.cpus & layout.sharable.bits & ~cpus.bits & ~self._were_taken.bits
+        rest = pool.cpus & layout.sharable.bits & ~cpus.bits & ~self._were_taken
         return not rest or layout.root.smallest_around(cpus.bits) is pool
 
     def _mems(self, container: Container, had: Placement, found: Pinning) -> NodeSet:
@@ -125,12 +128,9 @@ class Evidence:
 
         Containers that were never pinned, or pinned to every CPU, tell nothing about the rest.
         """
-        every = self._layout.machine.cpus
-        return CpuSet.union(
-            other
-            for other, count in self._users.items()
-            if count > (other == cpus) and other != every
-        )
+        own, every, users = cpus.bits, self._layout.machine.cpus.bits, self._users.items()
+        others = [other for other, count in users if count > (other == own) and other != every]
+        return CpuSet(reduce(or_, others, 0))
 
     def _observed(self, container: Container, found: Pinning, had: CpuSet) -> Iterator[Candidate]:
         layout, cpus = self._layout, found.cpus

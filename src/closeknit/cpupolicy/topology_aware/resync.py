@@ -10,7 +10,14 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from closeknit.cpupolicy import zones
-from closeknit.cpupolicy.container import Container, CpuAllocation, Placement, Resources, Sharing
+from closeknit.cpupolicy.container import (
+    NO_PREFERENCES,
+    Container,
+    CpuAllocation,
+    Placement,
+    Resources,
+    Sharing,
+)
 from closeknit.cpupolicy.demand import Demand, demand_of
 from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.cpupolicy.permissions import class_of, class_warnings, irq_warnings
@@ -116,27 +123,32 @@ def _squeeze_in(state: PoolState, container: Container, demand: Demand, why: Rea
 
 def _still_valid(state: PoolState, container: Container, placement: Placement) -> Placement | None:
     """Return the placement, adapted to the current machine and configuration, if it can be."""
-    layout = state.layout
-    if placement.exclusive.bits & ~_usable(state):
+    layout, own = state.layout, placement.exclusive.bits
+    if own and own & ~_usable(state):
         return None
     pool = layout.pool_named.get(placement.pool)
-    if pool is None or placement.exclusive.bits & ~pool.cpus:
-        if not placement.exclusive:
+    if pool is None or own & ~pool.cpus:
+        if not own:
             return None
-        pool = layout.root.smallest_around(placement.exclusive.bits)
-    if pool.parent and not (placement.exclusive or pool.cpus & layout.sharable.bits):
+        pool = layout.root.smallest_around(own)
+    if pool.parent and not (own or pool.cpus & layout.sharable.bits):
         return None
     mems = placement.mems.bits & layout.memory.everything
-    mems = mems or zones.home_zone(state, container, placement.exclusive.bits or pool.cpus)
+    mems = mems or zones.home_zone(state, container, own or pool.cpus)
     # Memory may have been removed, or another plugin may have confined more than fits.
     mems = zones.widened(state, container, mems)
-    warnings = [one for one in placement.warnings if one.code not in _RECOMPUTED]
-    warnings += irq_warnings(layout, container, bool(placement.exclusive))
+    warnings = placement.warnings
+    if warnings or container.preferences is not NO_PREFERENCES:
+        warnings = (
+            *[one for one in warnings if one.code not in _RECOMPUTED],
+            *irq_warnings(layout, container, bool(own)),
+            *class_warnings(layout, container, bool(own)),
+        )
     return replace(
         placement,
         pool=pool.name,
         idle=EMPTY,
         mems=NodeSet(mems),
-        cpu_class=class_of(layout, container) if placement.exclusive else None,
-        warnings=(*warnings, *class_warnings(layout, container, bool(placement.exclusive))),
+        cpu_class=class_of(layout, container) if own else None,
+        warnings=warnings,
     )

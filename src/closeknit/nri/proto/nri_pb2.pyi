@@ -88,9 +88,9 @@ class LinuxPod(_message.Message):
     __slots__ = ("resources", "cgroup_parent")
     RESOURCES_FIELD_NUMBER: _ClassVar[int]
     CGROUP_PARENT_FIELD_NUMBER: _ClassVar[int]
-    resources: Resources
+    resources: bytes
     cgroup_parent: bytes
-    def __init__(self, resources: _Optional[_Union[Resources, _Mapping]] = ..., cgroup_parent: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, resources: _Optional[bytes] = ..., cgroup_parent: _Optional[bytes] = ...) -> None: ...
 
 class Pod(_message.Message):
     __slots__ = ("id", "name", "uid", "namespace", "labels", "annotations", "linux")
@@ -105,10 +105,10 @@ class Pod(_message.Message):
     name: bytes
     uid: bytes
     namespace: bytes
-    labels: _containers.RepeatedCompositeFieldContainer[Pair]
+    labels: _containers.RepeatedScalarFieldContainer[bytes]
     annotations: _containers.RepeatedCompositeFieldContainer[Pair]
     linux: LinuxPod
-    def __init__(self, id: _Optional[bytes] = ..., name: _Optional[bytes] = ..., uid: _Optional[bytes] = ..., namespace: _Optional[bytes] = ..., labels: _Optional[_Iterable[_Union[Pair, _Mapping]]] = ..., annotations: _Optional[_Iterable[_Union[Pair, _Mapping]]] = ..., linux: _Optional[_Union[LinuxPod, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[bytes] = ..., name: _Optional[bytes] = ..., uid: _Optional[bytes] = ..., namespace: _Optional[bytes] = ..., labels: _Optional[_Iterable[bytes]] = ..., annotations: _Optional[_Iterable[_Union[Pair, _Mapping]]] = ..., linux: _Optional[_Union[LinuxPod, _Mapping]] = ...) -> None: ...
 
 class Mount(_message.Message):
     __slots__ = ("destination", "type", "source", "options")
@@ -141,10 +141,10 @@ class LinuxContainer(_message.Message):
     OOM_SCORE_ADJ_FIELD_NUMBER: _ClassVar[int]
     CGROUPS_PATH_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedCompositeFieldContainer[Device]
-    resources: Resources
+    resources: bytes
     oom_score_adj: Number
     cgroups_path: bytes
-    def __init__(self, devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., resources: _Optional[_Union[Resources, _Mapping]] = ..., oom_score_adj: _Optional[_Union[Number, _Mapping]] = ..., cgroups_path: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., resources: _Optional[bytes] = ..., oom_score_adj: _Optional[_Union[Number, _Mapping]] = ..., cgroups_path: _Optional[bytes] = ...) -> None: ...
 
 class CdiDevice(_message.Message):
     __slots__ = ("name",)
@@ -168,13 +168,13 @@ class Container(_message.Message):
     pod_id: bytes
     name: bytes
     state: int
-    labels: _containers.RepeatedCompositeFieldContainer[Pair]
+    labels: _containers.RepeatedScalarFieldContainer[bytes]
     env: _containers.RepeatedScalarFieldContainer[bytes]
     mounts: _containers.RepeatedCompositeFieldContainer[Mount]
     linux: LinuxContainer
     created_at: int
     cdi_devices: _containers.RepeatedCompositeFieldContainer[CdiDevice]
-    def __init__(self, id: _Optional[bytes] = ..., pod_id: _Optional[bytes] = ..., name: _Optional[bytes] = ..., state: _Optional[int] = ..., labels: _Optional[_Iterable[_Union[Pair, _Mapping]]] = ..., env: _Optional[_Iterable[bytes]] = ..., mounts: _Optional[_Iterable[_Union[Mount, _Mapping]]] = ..., linux: _Optional[_Union[LinuxContainer, _Mapping]] = ..., created_at: _Optional[int] = ..., cdi_devices: _Optional[_Iterable[_Union[CdiDevice, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[bytes] = ..., pod_id: _Optional[bytes] = ..., name: _Optional[bytes] = ..., state: _Optional[int] = ..., labels: _Optional[_Iterable[bytes]] = ..., env: _Optional[_Iterable[bytes]] = ..., mounts: _Optional[_Iterable[_Union[Mount, _Mapping]]] = ..., linux: _Optional[_Union[LinuxContainer, _Mapping]] = ..., created_at: _Optional[int] = ..., cdi_devices: _Optional[_Iterable[_Union[CdiDevice, _Mapping]]] = ...) -> None: ...
 
 class IoPriority(_message.Message):
     __slots__ = ("io_class", "priority")
@@ -269,10 +269,10 @@ class SynchronizeRequest(_message.Message):
     PODS_FIELD_NUMBER: _ClassVar[int]
     CONTAINERS_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
-    pods: _containers.RepeatedScalarFieldContainer[bytes]
-    containers: _containers.RepeatedScalarFieldContainer[bytes]
+    pods: _containers.RepeatedCompositeFieldContainer[Pod]
+    containers: _containers.RepeatedCompositeFieldContainer[Container]
     more: bool
-    def __init__(self, pods: _Optional[_Iterable[bytes]] = ..., containers: _Optional[_Iterable[bytes]] = ..., more: _Optional[bool] = ...) -> None: ...
+    def __init__(self, pods: _Optional[_Iterable[_Union[Pod, _Mapping]]] = ..., containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., more: _Optional[bool] = ...) -> None: ...
 
 class SynchronizeResponse(_message.Message):
     __slots__ = ("updates", "more")
