@@ -20,6 +20,7 @@ from bench import (
     joint,
     nodes,
     nri_policy,
+    peers,
     pod_start,
     scheduler,
     verifier,
@@ -68,13 +69,20 @@ def _measure(
     name: str, checkout: Path | None, quick: bool
 ) -> Iterator[tuple[Table, dict[str, float] | None]]:
     """Yield each table, with the other checkout's figures if it is to show them."""
-    if checkout and name not in _IN_TURNS:
-        others = _run_in(checkout, name, quick)
-        yield from ((table, _take_match(others, table.title)) for table in BENCHMARKS[name](quick))
-        return
-    yield from ((table, None) for table in BENCHMARKS[name](quick))
-    if checkout:
-        yield nri_policy.in_turns(name, (checkout.absolute() / _PYTHON), quick), None
+    others = _run_in(checkout, name, quick) if checkout and name not in _IN_TURNS else None
+    is_release = bool(checkout and peers.is_release(checkout))
+    for table in BENCHMARKS[name](quick):
+        beside = None if others is None else _take_match(others, table.title)
+        yield table, beside
+        if is_release and beside is not None:
+            ratios = {one.name: one.over(beside) for one in table.figures}
+            yield from ((one, None) for one in peers.carried_over(table.title, ratios))
+    if checkout and name in _IN_TURNS:
+        table = nri_policy.in_turns(name, checkout.absolute() / _PYTHON, quick, is_release)
+        yield table, None
+        if is_release:
+            ratios = {one.name.removesuffix(", ratio"): one.value for one in table.figures}
+            yield from ((one, None) for one in peers.carried_over(table.title, ratios))
 
 
 def main() -> int:
@@ -86,7 +94,8 @@ def main() -> int:
         "--beside",
         type=Path,
         metavar="DIR",
-        help="also run the benchmarks of the checkout in DIR, with its .venv, and print the ratios",
+        help="also run the benchmarks of the checkout in DIR, with its .venv, and print the "
+        "ratios. If that is a git checkout of release 0.1.0, also print those to the Go programs",
     )
     args = parser.parse_args()
     if args.beside and not (args.beside / _PYTHON).exists():

@@ -1,4 +1,4 @@
-"""`closeknit gpu-plugin` on a small and a very large node, beside Intel's plugin."""
+"""`closeknit gpu-plugin` on a small and a very large node."""
 
 import json
 import os
@@ -22,39 +22,14 @@ QUICK = ("--idle=1", "--jitter=0.2", "--calls=200", "--hotplug=1", "--restarts=1
 WATCHED_PODS = 250
 
 
-@dataclass(frozen=True, kw_only=True)
-class Intel:
-    """v0.35.0 under the same driver, on two shared x86-64 cores. None was not recorded."""
-
-    registered_ms: float | None = None
-    again_ms: float | None = None
-    empty_ms: float | None = None
-    allocate_ms: float
-    preferred_ms: float
-    resident_mib: float
-    idle_ms_per_s: float
-    poll_ms: float = 5000
-
-
 @dataclass(frozen=True)
 class Load:
     gpus: int
     shares: int
-    intel: Intel
-    preferred_target: Target | None = None
+    idle_ms_per_s: float  # the most that it may use
 
 
-_SMALL = Intel(
-    registered_ms=1016,
-    again_ms=1005,
-    empty_ms=0.38,
-    allocate_ms=2.1,
-    preferred_ms=0.40,
-    resident_mib=16.5,
-    idle_ms_per_s=0.7,
-)
-_LARGE = Intel(allocate_ms=14, preferred_ms=3.3, resident_mib=17, idle_ms_per_s=10)
-LOADS = (Load(8, 10, _SMALL), Load(64, 100, _LARGE, Target(_LARGE.preferred_ms)))
+LOADS = (Load(8, 10, idle_ms_per_s=1), Load(64, 100, idle_ms_per_s=5))
 
 
 def run(quick: bool) -> Iterator[Table]:
@@ -65,7 +40,7 @@ def run(quick: bool) -> Iterator[Table]:
         title = f"gpu-plugin, balanced, {load.gpus} GPUs x {load.shares} shares"
         print(f"Measuring {title} ...", file=sys.stderr)
         runs = [_drive(load, QUICK)] if quick else [_drive(load, FULL) for _ in range(RUNS)]
-        yield Table(f"{title} ({how})", "Intel v0.35.0", _figures(load, runs))
+        yield Table(f"{title} ({how})", "", _figures(load, runs))
     title = f"gpu-plugin, fractions, watching {WATCHED_PODS} pods over TLS"
     print(f"Measuring {title} ...", file=sys.stderr)
     only_the_watch = (
@@ -119,26 +94,16 @@ def _figures(load: Load, runs: list[Run]) -> list[Figure]:
         lambda run: max(run[when]["rss_mib"] for when in ("at_start", "idle", "after_calls"))
     )
     idle = median(lambda run: run["idle"]["cpu_ms"] / run["idle"]["seconds"])
-    intel = load.intel
-    intel_ratio = intel.allocate_ms / intel.empty_ms if intel.empty_ms else None
     return [
-        Figure("registered after start", registered, "ms", Target(400), intel.registered_ms),
-        Figure("again after a kubelet restart, slowest", again, "ms", Target(50), intel.again_ms),
-        Figure("GPU change seen, slowest", seen, "ms", Target(100), intel.poll_ms),
-        Figure("empty call, p50", p50("options"), "ms", None, intel.empty_ms),
-        Figure("Allocate, p50", p50("allocate"), "ms", None, intel.allocate_ms),
-        Figure("Allocate over an empty call", ratio, "x", Target(1.3), intel_ratio),
-        Figure(
-            "GetPreferredAllocation, p50",
-            p50("preferred"),
-            "ms",
-            load.preferred_target,
-            intel.preferred_ms,
-        ),
-        Figure("resident memory", resident, "MiB", Target(38), intel.resident_mib),
-        Figure(
-            "idle CPU", idle, "ms/s", Target(intel.idle_ms_per_s, strict=True), intel.idle_ms_per_s
-        ),
+        Figure("registered after start", registered, "ms", Target(400)),
+        Figure("again after a kubelet restart, slowest", again, "ms", Target(50)),
+        Figure("GPU change seen, slowest", seen, "ms", Target(100)),
+        Figure("empty call, p50", p50("options"), "ms"),
+        Figure("Allocate, p50", p50("allocate"), "ms"),
+        Figure("Allocate over an empty call", ratio, "x", Target(1.3)),
+        Figure("GetPreferredAllocation, p50", p50("preferred"), "ms"),
+        Figure("resident memory", resident, "MiB", Target(38)),
+        Figure("idle CPU", idle, "ms/s", Target(load.idle_ms_per_s)),
     ]
 
 

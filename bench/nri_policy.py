@@ -1,11 +1,11 @@
-"""`closeknit nri-policy` while a 256-CPU node fills up, beside the topology-aware plugin."""
+"""`closeknit nri-policy` while a 256-CPU node fills up."""
 
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import truediv
 from pathlib import Path
@@ -57,19 +57,6 @@ ROUNDS = 7
 _CALLS = {"CreateContainer": "create", "Synchronize": "synchronize"}
 _MOST_OF_RELEASE = {"nri-policy": (0.75, 0.7), "balloons": (0.67, 1)}  # of 0.1.0's times for those
 
-# v0.14.0 under the same driver, without classes, on two shared x86-64 cores. With 2,500
-# containers it did not answer Synchronize in 120 s.
-GO = {
-    "start": 672,
-    "empty": 40,
-    "p50": 43,
-    "p99": 84,
-    "cpu": 16,
-    "synchronize": 5600,
-    "loaded": 71,
-}
-GO_NAME = "topology-aware v0.14.0"
-
 
 def run(quick: bool) -> Iterator[Table]:
     how = "one quick trial" if quick else "one run"
@@ -77,26 +64,24 @@ def run(quick: bool) -> Iterator[Table]:
 
     print("Measuring nri-policy ...", file=sys.stderr)
     plain = _drive(*options, "--sizes", USUAL, HUGE)
-    yield Table(f"nri-policy, 256 CPUs, {USUAL} containers ({how})", GO_NAME, _usual(plain, GO))
+    yield Table(f"nri-policy, 256 CPUs, {USUAL} containers ({how})", "", _usual(plain))
     yield Table(f"nri-policy, 256 CPUs, {HUGE:,} containers ({how})", "", _huge(*plain["sizes"]))
 
     print("Measuring nri-policy with CPU classes ...", file=sys.stderr)
     classed = _drive(*options, "--sizes", USUAL, "--config", json.dumps(CLASSES))
     title = f"nri-policy with CPU classes, 256 CPUs, {USUAL} containers ({how})"
-    yield Table(title, "", _usual(classed, {}))
+    yield Table(title, "", _usual(classed))
 
 
 def run_balloons(quick: bool) -> Iterator[Table]:
     print("Measuring nri-policy with balloons ...", file=sys.stderr)
-    figures = _usual(
-        _drive(*(QUICK if quick else FULL), "--sizes", USUAL, *_POLICY["balloons"]), {}
-    )
+    figures = _usual(_drive(*(QUICK if quick else FULL), "--sizes", USUAL, *_POLICY["balloons"]))
     figures[-1] = replace(figures[-1], target=Target(38))
     how = "one quick trial" if quick else "one run"
     yield Table(f"balloons, 256 CPUs, {USUAL} containers ({how})", "", figures)
 
 
-def in_turns(name: str, python: Path, quick: bool) -> Table:
+def in_turns(name: str, python: Path, quick: bool, is_release: bool) -> Table:
     """Compare a policy with the topology-aware policy that is installed beside `python`.
 
     The machine's speed drifts, so each figure is the median of the ratios of neighbouring runs.
@@ -112,9 +97,10 @@ def in_turns(name: str, python: Path, quick: bool) -> Table:
         ours, theirs = (
             [run["sizes"][0][key]["p50_ms"] for run in side] for side in zip(*rounds, strict=True)
         )
+        target = Target(most) if is_release else None
         figures += [
             Figure(f"{call}, p50", median(ours), "ms", None, median(theirs)),
-            Figure(f"{call}, ratio", median(map(truediv, ours, theirs)), "x", Target(most)),
+            Figure(f"{call}, ratio", median(map(truediv, ours, theirs)), "x", target),
         ]
     return Table(f"{name}, {USUAL} containers ({len(rounds)} rounds in turns)", "beside", figures)
 
@@ -142,18 +128,18 @@ def _drive(*options: object, python: Path = Path(sys.executable)) -> Run:
     return result
 
 
-def _usual(run: Run, go: Mapping[str, float]) -> list[Figure]:
+def _usual(run: Run) -> list[Figure]:
     size = run["sizes"][0]
     create, synchronize = size["create"], size["synchronize"]["p50_ms"]
     started = run["start_to_synchronized_ms"]
     return [
-        Figure("synchronized after start", started, "ms", None, go.get("start")),
-        Figure("CreateContainer, p50", create["p50_ms"], "ms", Target(5), go.get("p50")),
-        Figure("CreateContainer, p99", create["p99_ms"], "ms", Target(20), go.get("p99")),
-        Figure("CPU for an event", size["cpu_ms_per_event"], "ms", None, go.get("cpu")),
-        Figure("Synchronize", synchronize, "ms", Target(150), go.get("synchronize")),
-        Figure("resident memory, empty", run["idle"]["rss_mib"], "MiB", None, go.get("empty")),
-        Figure("resident memory, loaded", _resident(size), "MiB", Target(48), go.get("loaded")),
+        Figure("synchronized after start", started, "ms"),
+        Figure("CreateContainer, p50", create["p50_ms"], "ms", Target(5)),
+        Figure("CreateContainer, p99", create["p99_ms"], "ms", Target(20)),
+        Figure("CPU for an event", size["cpu_ms_per_event"], "ms"),
+        Figure("Synchronize", synchronize, "ms", Target(150)),
+        Figure("resident memory, empty", run["idle"]["rss_mib"], "MiB"),
+        Figure("resident memory, loaded", _resident(size), "MiB", Target(48)),
     ]
 
 

@@ -48,10 +48,13 @@ class Figure:
         value = self._amount(self.value) or "never"
         return self.name, value, target, self._amount(self.baseline), verdict
 
-    def beside(self, others: Mapping[str, float]) -> tuple[str, str]:
+    def over(self, others: Mapping[str, float]) -> float | None:
         other = others.get(self.name)
-        ratio = f"{self.value / other:.2f}" if other and self.value is not None else ""
-        return self._amount(other), ratio
+        return self.value / other if other and self.value is not None else None
+
+    def beside(self, others: Mapping[str, float]) -> tuple[str, str]:
+        ratio = self.over(others)
+        return self._amount(others.get(self.name)), "" if ratio is None else f"{ratio:.2f}"
 
     def _amount(self, value: float | None) -> str:
         if value is None:
