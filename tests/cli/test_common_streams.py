@@ -87,3 +87,10 @@ def test_explain_starts_without_the_heavy_libraries():
     result = run(*EXPLAIN, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split()[-1] for line in result.stderr.decode().splitlines()}
     assert imported & {"click", "rich", "grpclib", "httpx2", "asyncio"} == {"click"}
+
+
+@pytest.mark.parametrize("words", [("snapshot", "-"), ("doctor",)], ids=lambda words: words[0])
+def test_what_a_laptop_runs_on_a_node_starts_without_an_http_client(words):
+    result = run(*words, "--root=sample:laptop", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split()[-1] for line in result.stderr.decode().splitlines()}
+    assert imported & {"click", "httpx2"} == {"click"}

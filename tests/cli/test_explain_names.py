@@ -187,6 +187,21 @@ def test_a_failed_pod_has_the_real_refusal_and_its_cause(cluster):
     assert "The node has room for it now" in explain("pod/q")[1]
 
 
+def test_without_a_report_a_failed_pod_costs_one_command_on_its_node(cluster):
+    cluster.add("a")
+    amounts = {"cpu": "64", "memory": "64Gi", "pods": "110", GPU: "4"}
+    cluster.put("nodes", {"metadata": {"name": "a"}, "status": {"allocatable": amounts}})
+    cluster.result = 0, closeknit("snapshot", "-", "--root=sample:server").stdout_bytes, b""
+    cluster.put("pods", pod("p", {GPU: 3}, REFUSED, nodeName="a"))
+    cluster.put("pods", pod("q", {}, {"phase": "Running"}, nodeName="a"))
+    status, text = explain("pod/p")
+    assert (status, f"Ask for {GPU}: 2 instead of 3" in text) == (1, True)
+    assert [words[2] for words in cluster.commands] == ["snapshot"]
+    cluster.commands.clear()
+    explain("pod/p", "pod/q")
+    assert sorted(words[2] for words in cluster.commands) == ["snapshot", "status"]
+
+
 def test_a_refusal_for_the_nodes_totals_has_only_that_cause(cluster):
     cluster.node("a", POLICY, pod("hog", {"cpu": 12}))
     cluster.put("pods", pod("p", {"cpu": 4}, REFUSED | {"reason": "OutOfcpu"}, nodeName="a"))

@@ -5,16 +5,19 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from closeknit.agent.problems import PartWhy, Problem, Severity
 from closeknit.cpupolicy.settings import MODE_LABEL, Mode, PolicySettings
 from closeknit.host.state_file import StateFile
-from closeknit.kube.client import Cluster
 from closeknit.kube.errors import ClusterError
-from closeknit.kube.node_labels import NodeLabels, read_labels
 from closeknit.parse import versioned
+
+if TYPE_CHECKING:
+    from closeknit.kube.client import Cluster
+    from closeknit.kube.node_labels import NodeLabels
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,7 @@ def mode_under(label: str, settings: PolicySettings) -> Mode:
 
 
 class ModeLabel:
-    def __init__(self, node: NodeLabels, state_dir: Path) -> None:
+    def __init__(self, node: "NodeLabels", state_dir: Path) -> None:
         self._node = node
         consequence = f"a start without the API server may overlook the label {MODE_LABEL}"
         self._file = StateFile(state_dir / NAME, consequence, newest=FORMAT, durable=True)
@@ -47,8 +50,11 @@ class ModeLabel:
         node.listeners.append(self._has_news.set)
         self.on_change: Callable[[], None] = lambda: None
 
-    async def read_first(self, cluster: Cluster, node_name: str) -> None:
+    async def read_first(self, cluster: "Cluster", node_name: str) -> None:
         """Learn the label before anything is pinned. Without an answer, the last one holds."""
+        # `doctor` and `snapshot` read this module's file, and need no HTTP client.
+        from closeknit.kube.node_labels import read_labels
+
         saved = self._file.load(decode)
         self._label = saved.label if saved else ""
         with suppress(ClusterError, TimeoutError):

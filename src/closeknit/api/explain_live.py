@@ -302,9 +302,9 @@ class _Explainer:
             return result.pods[0]
         if _is_agents(live):  # a snapshot lacks the agent's configuration
             return _advice(pod.name, [_AGENTS_WORD])
-        if isinstance(view := await self._sources.view(name), Unseen):
-            return _advice(pod.name, ["The pod could not be tried again.", view.why])
-        return explain_pods(view.kubelet, [pod]).pods[0]
+        if isinstance(kubelet := await self._sources.kubelet(name), Unseen):
+            return _advice(pod.name, ["The pod could not be tried again.", kubelet.why])
+        return explain_pods(kubelet, [pod]).pods[0]
 
     async def _pending(self, live: LivePod, found: Finding) -> Finding:
         rules, why, fixes = live.rules, [], []

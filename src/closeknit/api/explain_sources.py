@@ -32,6 +32,7 @@ from closeknit.kubelet.version import minor_in
 from closeknit.model import dra
 from closeknit.model.errors import CloseknitError, InputError
 from closeknit.model.idset import IdSet
+from closeknit.model.kubelet import KubeletNode
 from closeknit.model.node_paths import KUBELET_CONFIG, AgentPaths, KubeletPaths
 from closeknit.report import reader
 
@@ -124,17 +125,51 @@ class Sources:
         async with self._turns:
             return await remote.why_outdated(self.cluster, node, self._agent_namespace)
 
+    async def kubelet(self, node: str) -> KubeletNode | Unseen:
+        """This part of the view takes only one command in the agent's pod."""
+        try:
+            if report := remote.reported(node, await self.report(node)):
+                return report.kubelet_node
+            taken = await self._snapshot(node)
+            return taken if isinstance(taken, Unseen) else taken[1]
+        except CloseknitError as error:
+            return Unseen(_why_unseen(node, error))
+
     async def _from_agent(self, node: str) -> NodeView | Unseen:
+        if isinstance(pod := await self._agent(node), Unseen):
+            return pod
+        taken, status = await asyncio.gather(
+            self._snapshot(node),
+            remote.run_in_agent(self.cluster, pod, ["status", "--output=json"]),
+        )
+        if isinstance(taken, Unseen):
+            return taken
+        view = view_of(*taken, AgentPaths())
+        try:
+            return replace(view, status=_status_of(status.stdout))
+        except (ValueError, RecursionError):
+            return replace(view, doubts=(*view.doubts, "The node's agent gave no status."))
+
+    async def _agent(self, node: str) -> remote.AgentPod | Unseen:
+        async def find() -> remote.AgentPod | Unseen:
+            self._agents_asked += 1
+            if self._agents_asked > _MOST_AGENTS_ASKED:
+                fix = "Name this pod alone to ask its agent."
+                return Unseen(f"The node {node} has no report. {fix}")
+            return await remote.agent_on(self.cluster, node, self._agent_namespace)
+
+        return await self._once("agent", node, find)
+
+    async def _snapshot(self, node: str) -> tuple[Root, KubeletNode] | Unseen:
+        return await self._once("snapshot", node, lambda: self._take_snapshot(node))
+
+    async def _take_snapshot(self, node: str) -> tuple[Root, KubeletNode] | Unseen:
         from closeknit.host.files.archive import unpack_bytes
 
-        self._agents_asked += 1
-        if self._agents_asked > _MOST_AGENTS_ASKED:
-            return Unseen(f"The node {node} has no report. Name this pod alone to ask its agent.")
-        pod = await remote.agent_on(self.cluster, node, self._agent_namespace)
-        snapshot, status, (config, paths) = await asyncio.gather(
-            remote.run_in_agent(self.cluster, pod, ["snapshot", "-"]),
-            remote.run_in_agent(self.cluster, pod, ["status", "--output=json"]),
-            self._kubelets_settings(node),
+        if isinstance(pod := await self._agent(node), Unseen):
+            return pod
+        snapshot, (config, paths) = await asyncio.gather(
+            remote.run_in_agent(self.cluster, pod, ["snapshot", "-"]), self._kubelets_settings(node)
         )
         if snapshot.status:
             said = snapshot.stderr.strip().rpartition("\n")[2]
@@ -144,11 +179,7 @@ class Sources:
         if config:
             tree.add_file(KUBELET_CONFIG, config)
         root = Root(where, tree=tree)
-        view = view_of(root, read_node(root, paths, []), AgentPaths())
-        try:
-            return replace(view, status=_status_of(status.stdout))
-        except (ValueError, RecursionError):
-            return replace(view, doubts=(*view.doubts, "The node's agent gave no status."))
+        return root, read_node(root, paths, [])
 
     async def _kubelets_settings(self, node: str) -> tuple[bytes, KubeletPaths]:
         """Without a report, the agent's pod has neither the kubelet's file nor its release."""
