@@ -12,7 +12,7 @@ from closeknit.admission.search.regions import Budget
 from closeknit.admission.setup import Setup
 from closeknit.admission.verdict import Verdict
 from closeknit.allocator.cpu_offer import offered_cpus, prefer_cpus
-from closeknit.allocator.gpu_shares import withheld_ids
+from closeknit.allocator.gpu_shares import held_devices, withheld_from
 from closeknit.allocator.picks import Pick, admit_with_picks, picks_of
 from closeknit.allocator.pods import KubeletDevices, NodeClaims
 from closeknit.allocator.state import NodeState
@@ -44,14 +44,6 @@ class Arrival(Struct, frozen=True):
     always_fits: bool = True  # False if its strict hints may fail, depending on the picks
 
 
-def held_devices(assignments: Assignments) -> Mapping[str, frozenset[str]]:
-    held: dict[str, frozenset[str]] = {}
-    for resources in assignments.devices.values():
-        for resource, ids in resources.items():
-            held[resource] = ids.union(held.get(resource, ()))
-    return held
-
-
 def with_withheld(assignments: Assignments, node: NodeState) -> Assignments:
     """Count the IDs that the GPU plugin withholds for claims as held, as no pod can get them."""
     if not (node.claims or _CLAIMS in assignments.devices):
@@ -60,13 +52,6 @@ def with_withheld(assignments: Assignments, node: NodeState) -> Assignments:
     if withheld := withheld_from(Assignments(devices=devices), node):
         devices[_CLAIMS] = withheld
     return replace(assignments, devices=devices)
-
-
-def withheld_from(assignments: Assignments, node: NodeState) -> Mapping[str, frozenset[str]]:
-    """Return by resource the free IDs that the GPU plugin withholds for the node's claims."""
-    held, resources = held_devices(assignments), node.inventory.resources
-    ids = withheld_ids(node, [id_ for name in resources for id_ in held.get(name, ())])
-    return {name: own for name, one in resources.items() if (own := ids & one.ids)}
 
 
 def simulate(setup: Setup, state: State, pod: Pod, *, is_last: bool) -> Arrival:

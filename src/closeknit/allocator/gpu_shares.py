@@ -1,7 +1,7 @@
 """Divides each card's shares between the device plugin and claims, so that none is given twice."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from closeknit.gpu.fractions.allocation import DeviceAllocation, GpuShare, avail
 from closeknit.gpu.inventory import card_of
 from closeknit.gpu.settings import full_name
 from closeknit.model.devices import Resource
+from closeknit.model.kubelet import Assignments
 from closeknit.model.pod import Role
 
 
@@ -126,3 +127,18 @@ def plugin_offer(node: NodeState, *, is_retired: bool = False) -> tuple[Resource
 
 def _held_ids(node: NodeState, busy: Iterable[str]) -> set[str]:
     return {id_ for one in node.devices.values() for id_ in one.ids}.union(busy)
+
+
+def held_devices(assignments: Assignments) -> Mapping[str, frozenset[str]]:
+    held: dict[str, frozenset[str]] = {}
+    for resources in assignments.devices.values():
+        for resource, ids in resources.items():
+            held[resource] = ids.union(held.get(resource, ()))
+    return held
+
+
+def withheld_from(assignments: Assignments, node: NodeState) -> Mapping[str, frozenset[str]]:
+    """Return by resource the free IDs that the GPU plugin withholds for the node's claims."""
+    held, resources = held_devices(assignments), node.inventory.resources
+    ids = withheld_ids(node, [id_ for name in resources for id_ in held.get(name, ())])
+    return {name: own for name, one in resources.items() if (own := ids & one.ids)}

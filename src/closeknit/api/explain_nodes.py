@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from closeknit.admission.phrases import some_of
 from closeknit.admission.totals import NodeTotals
 from closeknit.admission.verdict import PodPrediction, Verdict
-from closeknit.allocator.arrival import held_devices, withheld_from
 from closeknit.allocator.cpu_offer import offered_cpus
+from closeknit.allocator.gpu_shares import held_devices, withheld_from
 from closeknit.api.explain import Explanation, as_replicas, explain_pods, what_if
 from closeknit.api.explain_running import Placed
 from closeknit.api.remote import if_allowed, where_of

@@ -19,9 +19,9 @@ from closeknit.admission.verdict import (
     PodPrediction,
     Verdict,
 )
-from closeknit.allocator.arrival import State, held_devices, simulate
+from closeknit.allocator.arrival import State, simulate
 from closeknit.allocator.describe import describe
-from closeknit.allocator.gpu_shares import shares_of
+from closeknit.allocator.gpu_shares import held_devices, shares_of
 from closeknit.allocator.pods import PodRefusedError
 from closeknit.cpupolicy.container import Container
 from closeknit.cpupolicy.demand import Anchor, demand_of

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from closeknit.allocator.arrival import State, held_devices
+from closeknit.allocator.arrival import State
+from closeknit.allocator.gpu_shares import held_devices
 from closeknit.cpupolicy import zones
 from closeknit.cpupolicy.container import Sharing
 from closeknit.cpupolicy.demand import Anchor, anchor_of

@@ -15,6 +15,7 @@ from closeknit.agent.problems import PartWhy, Problem, Severity
 from closeknit.agent.reporting.holdings import HoldingsWatch
 from closeknit.agent.reporting.kubelet_status import KubeletStatus
 from closeknit.agent.store import Store
+from closeknit.allocator.gpu_shares import withheld_from
 from closeknit.allocator.state import NodeState
 from closeknit.daemon.supervision import Service
 from closeknit.daemon.watch import DirectoryWatch
@@ -234,8 +235,6 @@ class Reporter:
                 hardware[HARDWARE] = encode_hardware(machine)
             self._setup = _Encoded(published, encode_setup(published), machine, hardware)
         if own.claims:
-            from closeknit.allocator.arrival import withheld_from  # only for a node with claims
-
             setup = with_unhealthy(setup, withheld_from(held, own))  # for the zones
         report = NodeReport(setup, usage)
         room = room_of(report, own, self._setup.machine)
