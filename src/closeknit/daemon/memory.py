@@ -9,6 +9,17 @@ _TRIM_SECONDS = 10.0
 _MOST_NEW_BLOCKS = 2000  # of Python's allocator, which is about 200 KiB
 # glibc keeps the free pages inside its heap for good. Other C libraries lack the call.
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_M_ARENA_MAX = -8
+
+
+def use_one_heap() -> None:
+    """Call this before the first thread starts.
+
+    glibc gives each thread a heap of its own, whose free end it does not trim. Python's threads
+    take turns anyway.
+    """
+    if _MALLOC_TRIM:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def trim(least_blocks: int) -> int:
