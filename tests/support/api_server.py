@@ -68,7 +68,7 @@ class ApiServer:
         self._era = 0  # of the watches that are not frozen
         self._connections = set()
         self._server, self._port = None, 0
-        self._certificate = _make_certificate(directory) if tls else None
+        self._certificate = make_certificate(directory) if tls else None
 
     def __enter__(self):
         self.start()
@@ -345,7 +345,7 @@ def _status(code, message):
     return {"kind": "Status", "code": code, "message": message}
 
 
-def _make_certificate(directory):
+def make_certificate(directory):
     path = directory / "api.crt"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=fake -addext"
     files = "-out", path, "-keyout", path.with_suffix(".key")
