@@ -21,8 +21,7 @@ from closeknit.cpupolicy.container import Sharing
 from closeknit.cpupolicy.kinds import new_policy
 from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.cpupolicy.settings import PolicySettings
-from closeknit.gpu.labels import LabelSettings
-from closeknit.gpu.settings import AllocationPolicy, GpuSettings
+from closeknit.gpu.settings import AllocationPolicy, GpuSettings, LabelSettings
 from closeknit.model.devices import CPUS_RESOURCE, PreferredRequest
 from closeknit.model.idset import CpuSet, NodeSet
 from closeknit.model.kubelet import (

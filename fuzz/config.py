@@ -6,7 +6,7 @@ from closeknit.agent.config import decode_agent_file, decode_good_sections
 from closeknit.api.gpu_use import inventory_of
 from closeknit.cpuclass.discovery import read_power
 from closeknit.cpupolicy.kinds import layout_for, new_policy
-from closeknit.gpu.labels import LabelSettings
+from closeknit.gpu.settings import LabelSettings
 from closeknit.model.errors import InputError
 from closeknit.samples.roots import open_root
 from fuzz.pods import LAYOUT

@@ -12,7 +12,8 @@ from closeknit.cli.topology import machine_document
 from closeknit.deviceplugin.granted import granted_ids, grants
 from closeknit.doctor.probes.audit_log import decode_denials
 from closeknit.doctor.probes.node import read_environment
-from closeknit.gpu.labels import LabelSettings, build_labels
+from closeknit.gpu.labels import build_labels
+from closeknit.gpu.settings import LabelSettings
 from closeknit.host.discovery import cdi
 from closeknit.host.discovery.devices import read_devices
 from closeknit.host.discovery.machine import discover_machine

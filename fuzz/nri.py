@@ -228,10 +228,7 @@ def _conversations():
     event = pb.EventRequest(pod=sandbox, container=first, resources=smaller)
     messages = {
         "Configure": pb.ConfigureRequest(runtime_name=b"containerd"),
-        "Synchronize": pb.SynchronizeRequest(
-            pods=[sandbox.SerializeToString()],
-            containers=[one.SerializeToString() for one in (first, second)],
-        ),
+        "Synchronize": pb.SynchronizeRequest(pods=[sandbox], containers=[first, second]),
         "StateChange": pb.StateChangeRequest(event=6, pod=sandbox, container=first),
     }
     for methods in (

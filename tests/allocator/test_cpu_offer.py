@@ -20,8 +20,7 @@ from closeknit.allocator.promises import (
 from closeknit.allocator.state import NodeState
 from closeknit.api.gpu_use import inventory_of
 from closeknit.cpupolicy.topology_aware.policy import TopologyAware
-from closeknit.gpu.labels import LabelSettings
-from closeknit.gpu.settings import GpuSettings
+from closeknit.gpu.settings import GpuSettings, LabelSettings
 from closeknit.model.devices import PreferredRequest
 from closeknit.model.errors import NotPlacedError
 from closeknit.model.kubelet import Owner

@@ -3,10 +3,11 @@ from msgspec.structs import replace
 
 from closeknit.allocator.claim_masks import container_mask, request_view
 from closeknit.allocator.claims import ClaimConflictError, NotPreparedError
-from closeknit.allocator.devices import allocate_devices, cards_of, prefer_devices
+from closeknit.allocator.devices import allocate_devices, prefer_devices
 from closeknit.allocator.gpu_claims import unprepare
 from closeknit.allocator.gpu_shares import plugin_offer, withheld_ids
 from closeknit.allocator.gpu_slice import gpu_devices
+from closeknit.allocator.locality import cards_of
 from closeknit.deviceplugin.handlers import encode_list
 from closeknit.deviceplugin.proto.device_plugin_pb2 import ListAndWatchResponse
 from closeknit.gpu.fractions.annotations import make_request

@@ -17,8 +17,7 @@ from closeknit.cpupolicy.reasons import Why
 from closeknit.cpupolicy.topology_aware.policy import TopologyAware
 from closeknit.cpupolicy.topology_aware.state import PoolState
 from closeknit.gpu import preference
-from closeknit.gpu.labels import LabelSettings
-from closeknit.gpu.settings import AllocationPolicy, GpuSettings
+from closeknit.gpu.settings import AllocationPolicy, GpuSettings, LabelSettings
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.model.devices import PreferredRequest
 from closeknit.samples.roots import open_root

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from closeknit.cpupolicy import annotations
-from closeknit.cpupolicy.annotations import read_preferences, read_stated_resources
+from closeknit.cpupolicy.annotations import read_preferences
 from closeknit.cpupolicy.container import (
     AffinityRule,
     Expression,
@@ -16,6 +16,7 @@ from closeknit.cpupolicy.container import (
     Resources,
 )
 from closeknit.cpupolicy.settings import Level, Priority
+from closeknit.cpupolicy.stated_resources import read_stated_resources
 from closeknit.model.machine import MemoryKind
 from closeknit.model.runtime import DOMAIN
 

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from closeknit.gpu import labels
-from closeknit.gpu.labels import LabelSettings, build_labels
+from closeknit.gpu.labels import build_labels
+from closeknit.gpu.settings import LabelSettings
 from closeknit.host.discovery.gpus import read_gpus
 from tests.support.gpus import gpus_of, layout, tree_of
 

@@ -39,15 +39,13 @@ from closeknit.cri.client import CriClient
 from closeknit.daemon.memory import keep_trimmed
 from closeknit.daemon.supervision import Service, Slot
 from closeknit.daemon.waiting import Backoff
-from closeknit.gpu.fractions.reconcile import is_alive
-from closeknit.gpu.labels import LabelSettings
 from closeknit.gpu.paths import PluginPaths
-from closeknit.gpu.settings import GpuSettings
+from closeknit.gpu.settings import GpuSettings, LabelSettings
 from closeknit.host.discovery.machine import discover_machine, refreshed
 from closeknit.host.root import Root
 from closeknit.model import wording
 from closeknit.model.errors import InputError
-from closeknit.model.pod import Pod
+from closeknit.model.pod import Pod, is_alive
 from closeknit.model.runtime import RuntimeContainer
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from closeknit.allocator import holders, locality, promises
 from closeknit.allocator.state import NodeState
-from closeknit.cpupolicy.changes import with_current_hints
 from closeknit.cpupolicy.container import Container, CpuAllocation
+from closeknit.cpupolicy.devices import with_current_hints
 from closeknit.cpupolicy.kinds import reconfigured
 from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.cpupolicy.locality import is_local

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from closeknit.allocator import containers, holders, promises
-from closeknit.allocator.claim_entries import with_claim, without_claim
 from closeknit.allocator.claims import (
     ClaimConflictError,
     ClaimedCpus,
     NotPreparedError,
     PreparedClaim,
 )
-from closeknit.allocator.cpu_offer import free_cpus, whole_core_step
+from closeknit.allocator.cpu_offer import free_cpus
 from closeknit.allocator.cpu_slice import CPU_CAPACITY, MEMORY_CAPACITY, free_memory, numa_of
 from closeknit.allocator.state import NodeState
 from closeknit.cpupolicy.annotations import read_preferences
@@ -83,12 +82,12 @@ def prepare(
         for holder, device in holders.holders_of(node.cpus.layout, prepared):
             preferences = read_preferences(claim.metadata.annotations, device.request)
             node = _hold(node, holder, device, isolation_required=preferences.isolation_required)
-    return containers.follow_claims(holders.with_current_cpus(with_claim(node, prepared)))
+    return containers.follow_claims(holders.with_current_cpus(node.with_claim(prepared)))
 
 
 def unprepare(node: NodeState, claim: PreparedClaim) -> NodeState:
     """A container that outlasts its claim is placed like any other."""
-    node = without_claim(node, claim.key)
+    node = node.without_claim(claim.key)
     if node.policy is None:
         return node
     ids = holders.cpus_of(claim).keys()
@@ -150,7 +149,7 @@ def _hold(
         raise _refusal(request, error.reason) from None
     full_cores = demand_of(layout, holder).full_cores
     # An idle sibling would be a CPU that the scheduler has not counted, and may have given away.
-    if full_cores and count % (threads := whole_core_step(layout)):
+    if full_cores and count % (threads := layout.core_step):
         instead = count + -count % threads
         code = CpuClaimWhy.CPU_AMOUNT_SPLITS_CORE
         raise NotPreparedError(code(request=request, count=count, threads=threads, instead=instead))

@@ -11,17 +11,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from itertools import count, filterfalse, islice, zip_longest
-from math import gcd
 
-from closeknit.allocator.locality import sites_to_avoid
+from closeknit.allocator.locality import gpu_sites
 from closeknit.allocator.promises import hold_tokens, settle, unbacked_tokens
 from closeknit.allocator.state import NodeState
-from closeknit.cpupolicy.container import Container, Resources
 from closeknit.cpupolicy.demand import Anchor, card_users
-from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.model.devices import PreferredRequest
 from closeknit.model.kubelet import KnownDevice, Owner
-from closeknit.model.pod import Qos
 from closeknit.model.tokens import (
     HeldTokens,
     by_numa_node,
@@ -29,17 +25,6 @@ from closeknit.model.tokens import (
     token_id,
     token_list,
     token_place,
-)
-
-_WITHOUT_GPU = Container(
-    id="",
-    name="",
-    pod_id="",
-    pod_name="",
-    pod_uid="",
-    namespace="",
-    qos=Qos.GUARANTEED,
-    resources=Resources(),
 )
 
 
@@ -75,7 +60,7 @@ def free_cpus(
     owed = by_numa_node(unbacked_tokens(node))
     # Containers that share CPUs move away from a NUMA node, unless they have devices there.
     room = node.cpu_policy.cpu_room(Anchor.DRAWN, full_cores=full_cores)
-    threads = whole_core_step(layout) if full_cores else 1
+    threads = layout.core_step if full_cores else 1
 
     def available(bits: int, debt: int) -> int:
         return max(room(bits) - debt, 0) // threads * threads
@@ -100,16 +85,11 @@ def free_cpus(
     return free
 
 
-def whole_core_step(layout: CpuLayout) -> int:
-    """Return the number of which any count of CPUs in whole cores is a multiple."""
-    return gcd(*map(int.bit_count, layout.cores))
-
-
 def _without_free_gpus(
     node: NodeState, cpus: Mapping[int, int], free: Mapping[int, int]
 ) -> list[int]:
     """List the NUMA nodes where shared CPUs are in use first, and the largest free block last."""
-    state, sites = node.cpus, sites_to_avoid(node, _WITHOUT_GPU)
+    state, sites = node.cpus, gpu_sites(node)
     whole = state.layout.settings.full_cores_only
     unmoved = node.cpu_policy.cpu_room(Anchor.LOOSE, full_cores=whole)
     users = card_users(state.placed.values(), {site.card for site in sites})

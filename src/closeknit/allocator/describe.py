@@ -7,7 +7,6 @@ from msgspec import Struct, field
 from closeknit.allocator.holders import cpus_of
 from closeknit.allocator.state import NodeState
 from closeknit.cpupolicy.container import Container, Placement
-from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.cpupolicy.locality import judge, with_current_locality
 from closeknit.cpupolicy.pinning import pinning_of, shared_cpus
 from closeknit.cpupolicy.policy import CpuState
@@ -126,18 +125,13 @@ def describe(
         pool=placement.pool,
         cpus=pinning.cpus or layout.machine.cpus,
         exclusive_cpus=node.cpus.own_cpus(placed) | placement.claimed if pinning.cpus else EMPTY,
-        mems=pinning.mems or unpinned_mems(layout),
+        mems=pinning.mems or layout.memory.unpinned,
         cpu_class=placement.cpu_class,
         gpus=placed.container.gpus,
         devices=judge(node.cpus, placed),
         why=why,
         unmet=unmet,
     )
-
-
-def unpinned_mems(layout: CpuLayout) -> NodeSet:
-    """Return the nodes of a container that nobody has pinned. The GPUs' memory is among them."""
-    return NodeSet(layout.memory.everything | layout.memory.of_all_gpus)
 
 
 def _about_claimed_cpus(node: NodeState, holder_ids: Collection[str]) -> Iterator[Reason]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from posixpath import basename
 
 from msgspec.structs import replace
 
@@ -107,23 +106,6 @@ def _check_unclaimed(node: NodeState, ids: Sequence[str], resource: str) -> None
     for card in map(card_of, ids):
         if (shares := after.get(card)) and shares.by_claims and shares.free < 0:
             raise NotAllocatedError(GpuWhy.CLAIMED_FIRST(card=card, resource=resource))
-
-
-def cards_of(node: NodeState, pod_uid: str, container: str, seen: Sequence[str]) -> tuple[str, ...]:
-    """Return the inventory's names for a container's cards. The runtime shows the kernel's."""
-    held = [card_of(id_) for one in node.devices_of(pod_uid, container) for id_ in one.ids]
-    if set(seen) == set(held):
-        return tuple(seen)
-    by_card = node.inventory.by_card
-    names = {basename(n): card for card, gpu in by_card.items() for n in gpu.nodes}
-    named = [names.get(card, card) for card in seen]
-    if not (seen and held):
-        return tuple(named)
-    # After a renumbering, the runtime shows each of the plugin's cards under two names.
-    claims = (claim for claim in node.claims.values() if pod_uid in claim.pod_uids)
-    claimed = {one.share.gpu for claim in claims for one in claim.gpus}
-    held += (card for card in named if card in by_card and by_card[card].key in claimed)
-    return tuple(dict.fromkeys(held))
 
 
 def with_allocation(node: NodeState, allocation: DeviceAllocation) -> NodeState:

@@ -6,7 +6,6 @@ from enum import unique
 
 from msgspec.structs import replace
 
-from closeknit.allocator.claim_entries import with_claim, without_claim
 from closeknit.allocator.claim_masks import gpus_used
 from closeknit.allocator.claims import (
     ClaimConflictError,
@@ -98,12 +97,12 @@ def prepare(
     if prepared.key in node.claims:
         return node
     for result in results:
-        so_far = with_claim(node, prepared)
+        so_far = node.with_claim(prepared)
         device = _take_over(so_far, result) if is_running else _book(so_far, claim, result)
         prepared = replace(prepared, devices=(*prepared.devices, device))
     if not is_running:
         _check_distinct(node, prepared)
-    node = with_claim(node, prepared)
+    node = node.with_claim(prepared)
     if is_running or not node.aligns or any(one.driver == CPU_DRIVER for one in claim.results):
         return node
     for pod in pods:
@@ -113,7 +112,7 @@ def prepare(
 
 def unprepare(node: NodeState, key: ClaimKey) -> NodeState:
     """A claim's entry is all that books its GPUs."""
-    return without_claim(node, key)
+    return node.without_claim(key)
 
 
 def _claimed(result: Result, share: GpuShare, shares: int | None) -> ClaimedGpu:
@@ -183,7 +182,7 @@ def _take_over(node: NodeState, result: Result) -> ClaimedGpu:
         return _claimed(result, GpuShare(address), 1 if copy else None)
     count, need = _amounts(result)
     # Nobody knows which tiles it runs on. These are for its containers that start from now on.
-    own = [one.share for claim in node.claims.values() for one in claim.booked_gpus]
+    own = [one.share for one in node.booked_gpus]
     own += (share for one in node.devices.values() for share in one.shares)
     taken = {tile for share in own if share.gpu == address for tile in share.tiles}
     gpu = node.inventory.by_key.get(address)

@@ -35,7 +35,7 @@ def shares_of(node: NodeState, busy: Iterable[str] = ()) -> dict[str, Shares]:
     """
     inventory = node.inventory
     by_plugin, shares = Counter(map(card_of, _held_ids(node, busy))), {}
-    claimed = [one for claim in node.claims.values() for one in claim.booked_gpus]
+    claimed = node.booked_gpus
     for device in (one for resource in inventory.resources.values() for one in resource.devices):
         total, key = len(device.ids), inventory.by_card[device.name].key
         by_claims = sum(one.shares or total for one in claimed if one.share.gpu == key)

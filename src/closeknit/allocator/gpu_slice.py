@@ -94,7 +94,7 @@ def _effect(evicts: bool) -> str:
 def _cards(node: NodeState, features: Features, busy: Sequence[str]) -> Iterator[_Card]:
     inventory = node.inventory
     left = available_on(inventory.gpus, node.gpu_allocations)
-    claimed = [one for claim in node.claims.values() for one in claim.booked_gpus]
+    claimed = node.booked_gpus
     for name, shares in shares_of(node, busy).items():
         if (gpu := inventory.by_card[name]).address:
             yield _Card(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
+from posixpath import basename
 
 from msgspec.structs import replace
 
@@ -35,9 +36,12 @@ def gpu_hint_cpus(layout: CpuLayout, gpu: Gpu) -> CpuSet:
 
 
 def sites_to_avoid(node: NodeState, container: Container) -> tuple[GpuSite, ...]:
-    """Return the healthy GPUs whose CPUs a container without a GPU should leave to others."""
-    if container.gpus:
-        return ()
+    """A container without a GPU should leave the CPUs near GPUs to others."""
+    return () if container.gpus else gpu_sites(node)
+
+
+def gpu_sites(node: NodeState) -> tuple[GpuSite, ...]:
+    """Return the healthy GPUs that are nearer to some CPUs than to others."""
     layout, by_card = node.cpus.layout, node.inventory.by_card
     own = node.inventory.usable_shares.items() if node.joint else ()
     sites = {}
@@ -180,3 +184,20 @@ def _score(policy: CpuPolicy, container: Container | None, gpus: list[Gpu]) -> t
     )
     warnings = placed.placement.warnings
     return 0, any(one.code in ABOUT_CLASS for one in warnings), displaced, len(warnings)
+
+
+def cards_of(node: NodeState, pod_uid: str, container: str, seen: Sequence[str]) -> tuple[str, ...]:
+    """Return the inventory's names for a container's cards. The runtime shows the kernel's."""
+    held = [card_of(id_) for one in node.devices_of(pod_uid, container) for id_ in one.ids]
+    if set(seen) == set(held):
+        return tuple(seen)
+    by_card = node.inventory.by_card
+    names = {basename(n): card for card, gpu in by_card.items() for n in gpu.nodes}
+    named = [names.get(card, card) for card in seen]
+    if not (seen and held):
+        return tuple(named)
+    # After a renumbering, the runtime shows each of the plugin's cards under two names.
+    claims = (claim for claim in node.claims.values() if pod_uid in claim.pod_uids)
+    claimed = {one.share.gpu for claim in claims for one in claim.gpus}
+    held += (card for card in named if card in by_card and by_card[card].key in claimed)
+    return tuple(dict.fromkeys(held))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from closeknit.allocator.describe import unpinned_mems
 from closeknit.cpupolicy.container import CpuAllocation, Sharing
 from closeknit.cpupolicy.locality import judge
 from closeknit.cpupolicy.pinning import pinning_of
@@ -69,7 +68,7 @@ def compare(
     container, layout = placed.container, state.layout
 
     def location(pinning: Pinning) -> Location:
-        cpus, mems = pinning.cpus or layout.machine.cpus, pinning.mems or unpinned_mems(layout)
+        cpus, mems = pinning.cpus or layout.machine.cpus, pinning.mems or layout.memory.unpinned
         there = replace(placed.placement, sharing=Sharing.NONE, exclusive=cpus, mems=mems)
         return Location(cpus, mems, locality_of(judge(state, replace(placed, placement=there))))
 

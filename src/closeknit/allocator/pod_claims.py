@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from msgspec.structs import replace
 
 from closeknit.allocator import cpu_claims, gpu_claims
-from closeknit.allocator.claim_entries import with_pods
 from closeknit.allocator.claim_masks import gpus_used
 from closeknit.allocator.claims import ClaimedGpu, ClaimKey, PreparedClaim
 from closeknit.allocator.state import NodeState
@@ -30,7 +29,7 @@ def join_claims(node: NodeState, pod: Pod) -> NodeState:
     titles = claim_titles(pod)
     for key, claim in node.claims.items():
         if claim.title in titles and pod.uid not in claim.pod_uids:
-            node = with_pods(node, key, (*claim.pod_uids, pod.uid))
+            node = node.with_claim_users(key, (*claim.pod_uids, pod.uid))
     return node
 
 
@@ -58,7 +57,7 @@ def leave_claims(node: NodeState, pod_uids: Collection[str]) -> NodeState:
         if left == claim.pod_uids:
             continue
         if left:
-            node = with_pods(node, key, left)
+            node = node.with_claim_users(key, left)
         elif key.driver == CPU_DRIVER:
             node = cpu_claims.unprepare(node, claim)
         else:

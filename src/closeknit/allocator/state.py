@@ -1,9 +1,10 @@
 """A node's state as one frozen value. The kubelet's own state is an input, not a part of it."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from closeknit.gpu.fractions.allocation import AllocationKey, DeviceAllocation
 from closeknit.gpu.inventory import NO_GPUS, Inventory
@@ -13,7 +14,7 @@ from closeknit.model.plugin_devices import PluginDevices
 from closeknit.model.tokens import HeldTokens
 
 if TYPE_CHECKING:  # the plain GPU plugin does not pay for the CPU policy
-    from closeknit.allocator.claims import ClaimKey, PreparedClaim, RefusedClaim
+    from closeknit.allocator.claims import ClaimedGpu, ClaimKey, PreparedClaim, RefusedClaim
     from closeknit.cpupolicy.container import Container
     from closeknit.cpupolicy.policy import CpuPolicy, CpuState
 
@@ -64,6 +65,10 @@ class NodeState(Struct, frozen=True, kw_only=True):
         return [one.gpu_allocation(self.inventory.by_key) for one in self.claims.values()]
 
     @property
+    def booked_gpus(self) -> "list[ClaimedGpu]":
+        return [one for claim in self.claims.values() for one in claim.booked_gpus]
+
+    @property
     def gpu_allocations(self) -> list[DeviceAllocation]:
         """All that `available_on` must count: the plugin's allocations, claims, disabled tiles."""
         return [*self.devices.values(), *self.claimed_gpus, *self.inventory.disabled_tiles]
@@ -71,6 +76,25 @@ class NodeState(Struct, frozen=True, kw_only=True):
     def claims_of(self, driver: str) -> "list[PreparedClaim | RefusedClaim]":
         claims: list[PreparedClaim | RefusedClaim] = [*self.claims.values()]
         return [one for one in (*claims, *self.refused_claims.values()) if one.key.driver == driver]
+
+    def with_claim(self, claim: "PreparedClaim") -> Self:
+        return replace(self, claims={**self.claims, claim.key: claim})
+
+    def with_refusal(self, claim: "RefusedClaim") -> Self:
+        return replace(self, refused_claims={**self.refused_claims, claim.key: claim})
+
+    def with_claim_users(self, key: "ClaimKey", pod_uids: tuple[str, ...]) -> Self:
+        if (claim := self.claims[key]).pod_uids == pod_uids:
+            return self
+        return self.with_claim(replace(claim, pod_uids=pod_uids))
+
+    def without_claim(self, key: "ClaimKey") -> Self:
+        """Drop only the entry. Its driver releases whatever else the claim holds."""
+        if key not in self.claims and key not in self.refused_claims:
+            return self
+        claims = {other: one for other, one in self.claims.items() if other != key}
+        refused = {other: one for other, one in self.refused_claims.items() if other != key}
+        return replace(self, claims=claims, refused_claims=refused)
 
     def devices_of(self, pod_uid: str, container: str | None = None) -> list[DeviceAllocation]:
         """Return the allocations of a pod, or of one of its containers."""

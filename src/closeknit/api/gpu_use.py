@@ -13,9 +13,9 @@ from closeknit.cpupolicy.demand import card_users
 from closeknit.gpu.fractions import checkpoint_format
 from closeknit.gpu.fractions.allocation import AllocationKey, DeviceAllocation
 from closeknit.gpu.inventory import NO_GPUS, Inventory, build_resources, card_of, with_labels
-from closeknit.gpu.labels import LabelSettings, with_usable_memory
+from closeknit.gpu.labels import with_usable_memory
 from closeknit.gpu.recorded import recorded_labels
-from closeknit.gpu.settings import NAMESPACE, GpuSettings
+from closeknit.gpu.settings import NAMESPACE, GpuSettings, LabelSettings
 from closeknit.gpu.verdicts import judge
 from closeknit.host.root import Root
 from closeknit.kubelet.node import KubeletFacts, read_kubelet

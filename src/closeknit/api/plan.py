@@ -13,7 +13,7 @@ from closeknit.agent.config import decode_agent_config
 from closeknit.agent.cpu.rivals import problems_of, read_rivals, standing_down
 from closeknit.allocator.claim_masks import container_view
 from closeknit.allocator.containers import synchronize, with_plugin_devices
-from closeknit.allocator.describe import ContainerPlan, PodPlan, describe, unpinned_mems
+from closeknit.allocator.describe import ContainerPlan, PodPlan, describe
 from closeknit.allocator.devices import tile_variables
 from closeknit.allocator.pod_claims import claimed_gpus
 from closeknit.allocator.pods import PodRefusedError
@@ -38,9 +38,8 @@ from closeknit.cpupolicy.requests import containers_of_pod
 from closeknit.cpupolicy.settings import PolicySettings
 from closeknit.gpu.fractions.annotations import make_request
 from closeknit.gpu.inventory import Inventory, name_nodes_in_environment, node_variables
-from closeknit.gpu.labels import LabelSettings
 from closeknit.gpu.recorded import with_recorded_names
-from closeknit.gpu.settings import NAMESPACE, GpuSettings
+from closeknit.gpu.settings import NAMESPACE, GpuSettings, LabelSettings
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.host.root import Root
 from closeknit.model.claimed_devices import gpus_on_offer
@@ -249,7 +248,7 @@ def _container_plan(
         shown,
         pool=layout.root.name,
         cpus=layout.machine.cpus,
-        mems=unpinned_mems(layout),
+        mems=layout.memory.unpinned,
         why=(*shown.why, str(Why.PRESERVED())),
     )
 

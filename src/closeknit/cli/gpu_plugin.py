@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from closeknit.agent.cluster_link import ClusterLink
     from closeknit.agent.gpu.plugin_file import PluginFile
     from closeknit.daemon.supervision import Service
-    from closeknit.gpu.labels import LabelSettings
+    from closeknit.gpu.settings import LabelSettings
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,4 @@
-"""Reads the annotations of a pod that concern the CPU policy.
-
-The `resource-policy.nri.io` annotations give each container's preferences. The annotation
-`noderesource.dev/resources` states requests that a container's cgroup shows only roughly.
-"""
+"""Reads each container's preferences from its pod's `resource-policy.nri.io` annotations."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -19,20 +15,24 @@ from closeknit.cpupolicy.container import (
     IrqRequest,
     PathRule,
     Preferences,
-    Resources,
 )
 from closeknit.cpupolicy.reasons import Why
 from closeknit.cpupolicy.settings import Level, Priority
+from closeknit.cpupolicy.stated_resources import stated_by_container
 from closeknit.model import wording
 from closeknit.model.errors import InputError
-from closeknit.model.idset import MAX_ID
 from closeknit.model.machine import MemoryKind
-from closeknit.model.pod import CPU, HUGE_PAGES, MEMORY, MILLI
 from closeknit.model.reason import Reason
-from closeknit.model.runtime import DOMAIN, MAX_POLICY_KEYS, NEAR_DOMAIN, STATED_RESOURCES
+from closeknit.model.runtime import (
+    DOMAIN,
+    MAX_NEAR_KEYS,
+    MAX_POLICY_KEYS,
+    NEAR_DOMAIN,
+    STATED_RESOURCES,
+)
 from closeknit.parse.annotation_text import YamlReader, few, glob, short
 from closeknit.parse.fields import Field, meant, shown, suggestion
-from closeknit.parse.quantity import BOOLEANS, parse_amount, read_milli, read_seconds, to_amount
+from closeknit.parse.quantity import BOOLEANS, read_seconds
 from closeknit.parse.schema import MAX_NAME_LENGTH
 
 MAX_POLICY_TEXT = 32 << 10  # all of a pod's values together
@@ -42,9 +42,6 @@ MAX_GLOB_TEXT = 512  # of one annotation
 MAX_IRQS = 64  # entries in one list
 MAX_UNKNOWN = 8  # misspelt keys that get a warning
 MAX_COLD_START = 3600
-MAX_BYTES = 16 << 10  # of the stated resources
-MAX_CONTAINERS = 128
-MAX_RESOURCES = 16  # in one list of requests or limits
 
 _MAX_PROBLEM = 980  # characters, since a problem quotes the annotation
 _MAX_KEY = 317  # Kubernetes' own limit
@@ -55,7 +52,6 @@ _SUFFIX = f".{DOMAIN}"
 _NEAR_DOMAIN = re.compile(NEAR_DOMAIN)
 # Earlier manuals of the NRI policy, and its forerunner, had these domains.
 _OLD_DOMAINS = ("resource-manager.nri.io", "cri-resource-manager.intel.com")
-_MOST_NEAR_KEYS = 32
 _AFFINITY = {f"{DOMAIN}/affinity": False, f"{DOMAIN}/anti-affinity": True}
 _TYPES = (MemoryKind.DRAM, MemoryKind.PMEM, MemoryKind.HBM)
 _MEMORY_WORDS = {kind.value: {kind} for kind in _TYPES} | {"mixed": set(_TYPES)}
@@ -157,10 +153,10 @@ def _wrong_domains(keys: Iterable[str], container: str) -> list[Reason]:
     near = islice(filter(_NEAR_DOMAIN.search, keys), MAX_POLICY_KEYS)
     foreign = sorted(key for key in near if not f".{key.partition('/')[0]}".endswith(_SUFFIX))
     own = [key for key in foreign if key.partition("/container.")[2] in ("", container)]
-    return [reason for key in own[:_MOST_NEAR_KEYS] if (reason := _wrong_domain(key[:_MAX_KEY]))]
+    return [reason for key in own[:MAX_NEAR_KEYS] if (reason := _wrong_domain(key[:_MAX_KEY]))]
 
 
-@lru_cache(maxsize=8 * _MOST_NEAR_KEYS)
+@lru_cache(maxsize=8 * MAX_NEAR_KEYS)
 def _wrong_domain(key: str) -> Reason | None:
     """Warn of a key whose domain is misspelt or outdated. Other NRI plugins' keys get nothing."""
     prefix, slash, rest = key.partition("/")
@@ -202,7 +198,7 @@ def _affinity(
 
 def _check_stated_resources(annotations: Mapping[str, str]) -> list[Reason]:
     try:
-        _stated_by_container(annotations)
+        stated_by_container(annotations)
     except InputError as error:
         return [_ignoring(error)]
     return []
@@ -319,65 +315,3 @@ _READERS: dict[str, tuple[str, Callable[[Field], object]]] = {
     "pick-resources-by-hints": ("pick_by_hints", _boolean),
 }
 _NAMES = dict.fromkeys((*_READERS, *_UNSUPPORTED))
-
-
-# The stated resources.
-
-
-def read_stated_resources(annotations: Mapping[str, str], container: str) -> Resources | None:
-    """Return None if nothing usable is stated. `read_preferences` says what was wrong."""
-    try:
-        return _stated_by_container(annotations).get(container)
-    except InputError:
-        return None
-
-
-def _stated_by_container(annotations: Mapping[str, str]) -> Mapping[str, Resources]:
-    """Return the stated resources by container, or raise InputError."""
-    text = annotations.get(STATED_RESOURCES)
-    return {} if text is None else _read_stated(Field(text, STATED_RESOURCES))
-
-
-def _stated_resources(document: Field) -> dict[str, Resources]:
-    containers = document["initContainers"].entries() | document["containers"].entries()
-    if len(containers) > MAX_CONTAINERS:
-        raise document.error(f"has more than {MAX_CONTAINERS} containers", "Use fewer")
-    return {name: _resources(field) for name, field in containers.items()}
-
-
-_read_stated = YamlReader(_stated_resources, MAX_BYTES)
-
-
-def _resources(field: Field) -> Resources:
-    limits = _amounts(field["limits"])
-    requests = limits | _amounts(field["requests"])  # as the API server fills them in
-    try:
-        huge_pages = {
-            _page_size(name): amount
-            for name, amount in requests.items()
-            if amount and name.startswith(HUGE_PAGES)
-        }
-    except ValueError as error:
-        raise field.error(str(error), "Write a page size as in hugepages-2Mi") from error
-    return Resources(
-        cpu=requests.get(CPU, 0),
-        cpu_limit=limits.get(CPU, 0),
-        memory=requests.get(MEMORY, 0),
-        memory_limit=limits.get(MEMORY, 0),
-        huge_pages=huge_pages,
-    )
-
-
-def _amounts(field: Field) -> dict[str, int]:
-    if len(entries := field.entries()) > MAX_RESOURCES:
-        raise field.error(f"has more than {MAX_RESOURCES} resources", "Use fewer")
-    amounts = {name: to_amount(name, read_milli(value)) for name, value in entries.items()}
-    if amounts.get(CPU, 0) > MAX_ID * MILLI:
-        raise field[CPU].error(f"is more than {MAX_ID} CPUs", "Check the unit")
-    return amounts
-
-
-def _page_size(resource: str) -> int:
-    if (size := parse_amount(MEMORY, resource.removeprefix(HUGE_PAGES))) <= 0:
-        raise ValueError("has huge pages of no size")
-    return size

@@ -257,7 +257,7 @@ def memory_amounts(layout: CpuLayout, container: Container) -> dict[int, int]:
     """
     resources = container.resources
     size = resources.memory_limit or (0 if layout.settings.balloons else resources.memory)
-    amounts = {ORDINARY: max(size - container.claimed_memory, 0)}
+    amounts = {ORDINARY: _beyond_claims(container, size)}
     if pages := resources.huge_pages:
         amounts |= {s: n for s, n in pages.items() if s in layout.memory.page_sizes}
     return amounts
@@ -267,7 +267,11 @@ def guaranteed_memory(container: Container) -> int:
     """Only exact figures can refuse a container. A Burstable request is an estimate."""
     if container.qos is not Qos.GUARANTEED:
         return 0
-    return max(container.resources.memory - container.claimed_memory, 0)
+    return _beyond_claims(container, container.resources.memory)
+
+
+def _beyond_claims(container: Container, size: int) -> int:
+    return size - container.claimed_memory if size > container.claimed_memory else 0
 
 
 def usable_mems(layout: CpuLayout, placed: CpuAllocation) -> NodeSet:

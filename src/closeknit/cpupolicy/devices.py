@@ -1,4 +1,7 @@
-"""Gives a container one hint for each of its devices, however many sources show the device."""
+"""Gives a container one hint for each of its devices, however many sources show the device.
+
+The hints follow the machine when its CPUs change.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,9 +14,8 @@ from closeknit.model.machine import Machine
 from closeknit.model.plugin_devices import PluginDevice
 
 MAX_HINTS = 64
-KUBELET_SOURCE = (
-    "podresourceapi:"  # and the resource's or DRA driver's name; annotations match this
-)
+# The resource's or the DRA driver's name follows. Annotations match the whole.
+KUBELET_SOURCE = "podresourceapi:"
 
 
 def with_devices(
@@ -96,3 +98,16 @@ def _bounded(hints: list[DeviceHint]) -> tuple[DeviceHint, ...]:
         firsts = set({hint.cpus: hint for hint in reversed(hints)}.values())
         hints.sort(key=lambda hint: (hint not in firsts, hint.type is not DeviceType.GPU))
     return tuple(hints[:MAX_HINTS])
+
+
+def with_current_hints(container: Container, old: Machine, new: Machine) -> Container:
+    if not container.hints or old.cpus == new.cpus:
+        return container
+    hints = (replace(hint, cpus=_near_now(hint.cpus, old, new)) for hint in container.hints)
+    return replace(container, hints=tuple(hints))
+
+
+def _near_now(near: CpuSet, old: Machine, new: Machine) -> CpuSet:
+    """A hint that covered a NUMA node still does. If all its CPUs are offline, it awaits them."""
+    covered = (n.cpus for n in new.numa_nodes if n.cpus & near and n.cpus & old.cpus <= near)
+    return (near & new.cpus | CpuSet.union(covered)) or near

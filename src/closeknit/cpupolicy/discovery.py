@@ -4,7 +4,6 @@ import os
 
 from msgspec.structs import replace
 
-from closeknit.cpuclass.discovery import read_power
 from closeknit.cpuclass.hardware import PowerHardware
 from closeknit.cpupolicy import journal_format
 from closeknit.cpupolicy.container import CpuAllocation
@@ -25,15 +24,24 @@ def read_layout(
     where: str,
     hardware: PowerHardware | None = None,
 ) -> CpuLayout:
-    """Read the power hardware only if classes need it, and only once, before they change it."""
-    if settings.classes and hardware is None:
-        hardware = read_power(root, machine)
+    hardware = hardware_for(root, machine, settings, hardware)
     settings = located(root, machine, settings)
     if settings.controllable_interrupts:
         from closeknit.cpupolicy.interrupts import check_balloon_claims
 
         check_balloon_claims(settings, where)
     return layout_for(machine, settings, where, hardware)
+
+
+def hardware_for(
+    root: Root, machine: Machine, settings: PolicySettings, known: PowerHardware | None
+) -> PowerHardware | None:
+    """Read the power hardware only if classes need it, and only once, before they change it."""
+    if known or not settings.classes:
+        return known
+    from closeknit.cpuclass.discovery import read_power
+
+    return read_power(root, machine)
 
 
 def located(root: Root, machine: Machine, settings: PolicySettings) -> PolicySettings:

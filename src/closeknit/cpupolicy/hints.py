@@ -77,6 +77,8 @@ class HintReader:
 
         `own` has closeknit's GPUs by address, since their names may differ from the kernel's.
         """
+        if not (container.devices or container.mounts):
+            return []
         if not (sources := list(self._sources(container, preferences))):
             return []
         files = self._root.files()

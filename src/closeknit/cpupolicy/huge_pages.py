@@ -11,11 +11,11 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from closeknit.cpupolicy.annotations import read_stated_resources
 from closeknit.cpupolicy.container import Container, PageNeed
 from closeknit.cpupolicy.hints import MAX_MOUNTS, MAX_PATH
 from closeknit.cpupolicy.policy import CpuState
 from closeknit.cpupolicy.requests import resources_of_spec
+from closeknit.cpupolicy.stated_resources import read_stated_resources
 from closeknit.host import cgroups
 from closeknit.host.discovery import sysfs
 from closeknit.host.discovery.machine import free_huge_pages

@@ -6,9 +6,9 @@ For speed, CPU sets are plain integers in the pools and in the rest of this pack
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from math import gcd
 from typing import TypeAlias
 
-from closeknit.cpuclass.classes import Classes
 from closeknit.cpuclass.hardware import PowerHardware
 from closeknit.cpupolicy.container import Container
 from closeknit.cpupolicy.memory_map import MemoryMap
@@ -51,6 +51,7 @@ class CpuLayout:
         self.pool_named = {pool.name: pool for pool in self.pools}
         self.cores = [core.cpus.bits for core in machine.cores]
         self.threads = max(map(int.bit_count, self.cores), default=1)  # of the widest core
+        self.core_step = gcd(*map(int.bit_count, self.cores))  # whole cores are a multiple of it
         # By pool: the most CPUs that a container's width asks of it. An idle pool always has them.
         sizes = ((pool.cpus & (self.sharable | self.kept).bits).bit_count() for pool in self.pools)
         self.most_width = [min(size, max(size // 2, 2)) for size in sizes]
@@ -59,6 +60,8 @@ class CpuLayout:
         self.hardware = hardware
         self.classes = None
         if settings.classes:
+            from closeknit.cpuclass.classes import Classes
+
             self.classes = Classes(
                 settings.classes,
                 machine,

@@ -34,6 +34,7 @@ class MemoryMap:
             if node.memory_kind is MemoryKind.GPU and node.memory_bytes != 0:
                 self._by_gpu[node.gpu] = self._by_gpu.get(node.gpu, 0) | 1 << node.id
         self.of_all_gpus = sum(self._by_gpu.values())
+        self.unpinned = NodeSet(self.everything | self.of_all_gpus)  # what no cpuset confines
         self.with_cpus = NodeSet.of(machine.nodes_with_cpus).bits
         self.movable_only = NodeSet.of(n.id for n in machine.numa_nodes if n.movable_only).bits
         self.page_sizes = {size for node in machine.numa_nodes for size in node.huge_pages}

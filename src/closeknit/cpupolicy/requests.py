@@ -3,25 +3,26 @@
 from msgspec.structs import replace
 
 from closeknit.cpupolicy import pod_level
-from closeknit.cpupolicy.annotations import read_preferences, read_stated_resources
+from closeknit.cpupolicy.annotations import read_preferences
 from closeknit.cpupolicy.cgroups import before_pinning, cgroup_for, resources_of, updated
 from closeknit.cpupolicy.container import Container, CpuAllocation, Resources
 from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.cpupolicy.pinning import shares_of
+from closeknit.cpupolicy.stated_resources import read_stated_resources
 from closeknit.model.pod import CPU, MEMORY, ContainerSpec, Pod, Qos, huge_pages_name
 from closeknit.model.runtime import NO_QUOTA, OWN_LABEL, Cgroup, RuntimeContainer, RuntimePod
 
 
 def container_of(
-    layout: CpuLayout, container: RuntimeContainer, known: Resources | None = None
+    layout: CpuLayout, container: RuntimeContainer, known: Container | None = None
 ) -> Container:
-    """Return the container without its hints, which need sysfs. Its resources may be `known`."""
+    """Return the container without its hints, which need sysfs.
+
+    A `known` record gives its resources. Unless it was resized, its part of its pod is checked
+    again, since format 1 counted the pod's amount for each container.
+    """
     pod = container.pod
-    preferences = read_preferences(pod.annotations, container.name)
-    # The agent must not be killed for lack of memory on one node, or no container is placed.
-    if pod.is_own:
-        preferences = replace(preferences, preserve_memory=True)
-    return Container(
+    found = Container(
         id=container.id,
         name=container.name,
         pod_id=pod.id,
@@ -29,18 +30,23 @@ def container_of(
         pod_uid=pod.uid or pod.id,
         namespace=pod.namespace,
         qos=pod.qos,
-        resources=known or _asked_by(container, layout.memory.total_bytes),
-        cgroup=container.cgroup,
+        resources=known.resources if known else _asked_by(container, layout.memory.total_bytes),
+        cgroup=(known or container).cgroup,
         labels=container.labels,
         pod_labels=pod.labels,
-        preferences=preferences,
-        gpus=cards_in(container),
+        preferences=read_preferences(pod.annotations, container.name),
         pod_resources=resources_of(pod.cgroup, pod.qos, 0) if pod.cgroup.shares else None,
-        named_claims=container.named_claims,
         is_privileged=container.is_privileged,
         is_static=pod.is_static,
-        is_own=pod.is_own,
     )
+    if container.devices or container.named_claims:
+        found = replace(found, gpus=cards_in(container), named_claims=container.named_claims)
+    if known and known.created_with:
+        found = replace(found, created_with=known.created_with, pod_resources=None)
+    if pod.is_own:  # the agent must not be killed for lack of memory on one node
+        preferences = replace(found.preferences, preserve_memory=True)
+        found = replace(found, is_own=True, preferences=preferences)
+    return found
 
 
 def _asked_by(container: RuntimeContainer, machine_memory: int) -> Resources:
@@ -62,13 +68,7 @@ def found_running(
 ) -> Container:
     """The runtime reports closeknit's shares and quota, so only the record has the kubelet's."""
     if record and not was_resized(running, record):
-        known = record.container
-        container = container_of(layout, running, known.resources)
-        # Format 1 counted a pod's amount for each container, so that is checked again.
-        of_pod = None if known.created_with else container.pod_resources
-        return replace(
-            container, cgroup=known.cgroup, created_with=known.created_with, pod_resources=of_pod
-        )
+        return container_of(layout, running, record.container)
     cgroup = before_pinning(running.cgroup, running.pod.qos, len(running.cpus))
     container = container_of(layout, replace(running, cgroup=cgroup))
     if record is None:

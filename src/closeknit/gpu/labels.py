@@ -16,7 +16,7 @@ from closeknit.gpu.fractions.allocation import (
     DeviceAllocation,
     available_on,
 )
-from closeknit.gpu.settings import NAMESPACE
+from closeknit.gpu.settings import NAMESPACE, LabelSettings
 from closeknit.model import wording
 from closeknit.model.gpu import INTEL, Gpu, GpuKind
 
@@ -49,12 +49,6 @@ _FAMILIES = {
 MAX_LENGTH = 63
 _PUNCTUATION = "-_."
 _CONTINUED = "Z"  # a piece may begin with punctuation, and a value may not
-
-
-class LabelSettings(Struct, frozen=True):
-    memory_override: int = 0  # bytes, for a GPU whose amount cannot be read
-    memory_reserved: int = 0  # bytes, taken off each amount that was read
-    pci_grouping_level: int = 0
 
 
 class Labels(Struct, frozen=True):

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from closeknit.gpu import card_numbers, verdicts
 from closeknit.gpu.health.monitor import HealthMonitor
 from closeknit.gpu.inventory import Inventory, build_resources
-from closeknit.gpu.labels import LabelSettings, with_usable_memory
-from closeknit.gpu.settings import GpuSettings
+from closeknit.gpu.labels import with_usable_memory
+from closeknit.gpu.settings import GpuSettings, LabelSettings
 from closeknit.host.discovery import sysfs
 from closeknit.host.discovery.gpus import read_gpus
 from closeknit.host.root import Root

@@ -129,3 +129,9 @@ def _matches(match: PoolMatch, gpu: Gpu) -> bool:
         and (not match.addresses or gpu.address in match.addresses)
         and (not match.drivers or driver_of(gpu) in match.drivers)
     )
+
+
+class LabelSettings(Struct, frozen=True):
+    memory_override: int = 0  # bytes, for a GPU whose amount cannot be read
+    memory_reserved: int = 0  # bytes, taken off each amount that was read
+    pci_grouping_level: int = 0

@@ -162,3 +162,7 @@ def is_extended(resource: str) -> bool:
 def huge_pages_name(page_bytes: int) -> str:
     """Return the resource name for a page size, such as hugepages-2Mi."""
     return HUGE_PAGES + wording.binary_quantity(page_bytes)
+
+
+def is_alive(pod: Pod | None) -> bool:
+    return pod is not None and not pod.has_finished

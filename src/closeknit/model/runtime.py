@@ -178,3 +178,4 @@ DOMAIN = "resource-policy.nri.io"  # part of the key of each preference annotati
 NEAR_DOMAIN = r"nri[.-]|[.-]nri|resources?[-_.]?(?:polic|manager)"
 STATED_RESOURCES = "noderesource.dev/resources"
 MAX_POLICY_KEYS = 512  # of one pod
+MAX_NEAR_KEYS = 32  # that are checked for a misspelt domain

@@ -20,6 +20,7 @@ from closeknit.model.pod import CONFIG_SOURCE, STATIC_SOURCES, Qos
 from closeknit.model.runtime import (
     CLAIM_VARIABLE,
     DOMAIN,
+    MAX_NEAR_KEYS,
     MAX_POLICY_KEYS,
     NEAR_DOMAIN,
     OWN_LABEL,
@@ -44,7 +45,6 @@ _LONGEST_COMMON = 512
 _LONGEST_CPUS = 4096
 _DOMAIN, _STATED_RESOURCES = DOMAIN.encode(), STATED_RESOURCES.encode()
 _NEAR_DOMAIN = re.compile(NEAR_DOMAIN.encode())
-_MOST_NEAR_KEYS = 32
 _CONFIG_SOURCE = CONFIG_SOURCE.encode()
 _OWN_NAME = OWN_LABEL[1].encode()
 _ANY = -1  # as a device's number in a rule
@@ -71,7 +71,8 @@ _ALIVE = (State.CREATED, *_STARTED)
 # Every container has these mounts. None is a volume, and none can hold huge pages.
 _RUNTIME_MOUNTS = frozenset(
     b"/proc /dev /dev/pts /dev/mqueue /dev/termination-log /sys /sys/fs/cgroup"
-    b" /etc/hosts /etc/hostname /etc/resolv.conf".split()
+    b" /etc/hosts /etc/hostname /etc/resolv.conf"
+    b" /var/run/secrets/kubernetes.io/serviceaccount".split()
 )
 _PODS = wire.key_of(pb.SynchronizeRequest.PODS_FIELD_NUMBER)
 _CONTAINERS = wire.key_of(pb.SynchronizeRequest.CONTAINERS_FIELD_NUMBER)
@@ -195,9 +196,7 @@ def container(message: pb.Container, its_pod: RuntimePod) -> RuntimeContainer:
     oom_score_adj = linux.oom_score_adj.value if linux.HasField("oom_score_adj") else None
     settings = _settings(linux.resources, oom_score_adj)
     mounts, read_only_paths = _bind_mounts(message.mounts[:])
-    variables = [one for one in message.env[:] if one.startswith(_VARIABLES)]
-    names = _device_names(message, variables) if variables or message.cdi_devices else None
-    return RuntimeContainer(
+    plain = RuntimeContainer(
         id=text(message.id),
         name=text(message.name),
         pod=its_pod,
@@ -210,11 +209,17 @@ def container(message: pb.Container, its_pod: RuntimePod) -> RuntimeContainer:
         cgroups_path=text(linux.cgroups_path),
         cpus=settings.cpus,
         mems=settings.mems,
-        devices=_writable_devices(linux) if linux.devices else (),
-        device_names=tuple(islice(names, MAX_DEVICE_NAMES)) if names else (),
-        named_claims=_named_claims(variables) if variables else (),
         mounts=mounts,
         read_only_paths=read_only_paths,
+    )
+    variables = [one for one in message.env[:] if one.startswith(_VARIABLES)]
+    if not (variables or message.cdi_devices or linux.devices):
+        return plain
+    return replace(
+        plain,
+        devices=_writable_devices(linux),
+        device_names=tuple(islice(_device_names(message, variables), MAX_DEVICE_NAMES)),
+        named_claims=_named_claims(variables),
     )
 
 
@@ -287,7 +292,7 @@ def _annotations(pairs: Iterable[pb.Pair]) -> tuple[dict[str, str], str]:
             continue
         elif (_DOMAIN in key and len(kept) <= MAX_POLICY_KEYS + 1) or key == _STATED_RESOURCES:
             kept[_common(key)] = text(pair.value)
-        elif _DOMAIN not in key and len(near) < _MOST_NEAR_KEYS and _NEAR_DOMAIN.search(key):
+        elif _DOMAIN not in key and len(near) < MAX_NEAR_KEYS and _NEAR_DOMAIN.search(key):
             near[_common(key)] = ""
     return near | kept, source
 
@@ -314,6 +319,8 @@ def _bind_mounts(mounts: Iterable[pb.Mount]) -> tuple[tuple[BindMount, ...], tup
     writable, read_only = [], []
     for mount in mounts:
         if (destination := mount.destination) in _RUNTIME_MOUNTS:
+            continue
+        if destination == b"/dev/shm" and b"/sandboxes/" in mount.source:  # containerd's own
             continue
         options = mount.options[:]
         if not (b"rbind" in options or b"bind" in options or mount.type == b"bind"):

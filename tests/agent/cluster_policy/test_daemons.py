@@ -131,9 +131,12 @@ def test_the_namespace_needs_a_cluster(tmp_path, monkeypatch):
     assert (result.exit_code, "needs the cluster" in result.stderr) == (2, True)
 
 
-def test_with_a_file_the_clusters_client_is_not_loaded():
-    code = "import sys, closeknit.cli.nri_policy; sys.exit('httpx2' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_the_policy_does_not_load_the_features_that_are_off():
+    code = "import sys, closeknit.cli.nri_policy, closeknit.agent.cpu.cpu_part; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    off = ("cpuclass.classes", "cpuclass.writer", "irq", "cpupolicy.balloons", "gpu.preference")
+    assert "closeknit.agent.cpu.tuner" in loaded
+    assert not {"httpx2", *(f"closeknit.{name}" for name in off)} & {*loaded}
 
 
 def test_a_published_class_needs_a_name_that_kubernetes_takes():

@@ -22,9 +22,8 @@ from closeknit.demo.kubelet import Kubelet
 from closeknit.deviceplugin import serve as device_plugin
 from closeknit.deviceplugin import serve as endpoint
 from closeknit.gpu import scanner
-from closeknit.gpu.labels import LabelSettings
 from closeknit.gpu.paths import plugin_paths
-from closeknit.gpu.settings import GpuSettings
+from closeknit.gpu.settings import GpuSettings, LabelSettings
 from closeknit.host.discovery import gpu_memory
 from closeknit.samples.roots import load_root
 from tests.support.gpus import layout, plug, unplug

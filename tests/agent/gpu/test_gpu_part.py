@@ -16,9 +16,8 @@ from closeknit.demo.demo import manifest
 from closeknit.demo.node import Node
 from closeknit.gpu.fractions import checkpoint_format
 from closeknit.gpu.fractions.annotations import make_request
-from closeknit.gpu.labels import LabelSettings
 from closeknit.gpu.paths import plugin_paths
-from closeknit.gpu.settings import GpuSettings
+from closeknit.gpu.settings import GpuSettings, LabelSettings
 from closeknit.host.discovery.machine import discover_machine
 from closeknit.kubelet import state
 from closeknit.model import node_paths

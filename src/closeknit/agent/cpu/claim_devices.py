@@ -14,7 +14,6 @@ from msgspec import Raw
 from closeknit.agent.cluster_link import ClusterLink
 from closeknit.agent.store import Store
 from closeknit.daemon.waiting import Backoff, wait
-from closeknit.gpu.fractions.reconcile import is_alive
 from closeknit.kube.client import decode
 from closeknit.kube.dra import SLICES, get_claim, slice_selectors
 from closeknit.kube.errors import ClusterError
@@ -31,7 +30,7 @@ from closeknit.model.claimed_devices import (
 )
 from closeknit.model.dra import Device, ResourceClaim, ResourceSlice
 from closeknit.model.kubelet import KnownDevice
-from closeknit.model.pod import Pod
+from closeknit.model.pod import Pod, is_alive
 
 log = logging.getLogger(__name__)
 

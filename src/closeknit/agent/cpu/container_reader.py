@@ -11,8 +11,8 @@ from closeknit.agent.cpu.pod_devices import PodDevices
 from closeknit.agent.cpu.rivals import RivalWatch
 from closeknit.agent.store import Store
 from closeknit.allocator.containers import follow_devices
-from closeknit.allocator.devices import cards_of
 from closeknit.allocator.effects import Effects
+from closeknit.allocator.locality import cards_of
 from closeknit.cpupolicy import requests
 from closeknit.cpupolicy.container import Container, CpuAllocation, HintKind
 from closeknit.cpupolicy.demand import hinted_cpus
@@ -80,7 +80,8 @@ class ContainerReader:
         self, container: Container, shown: RuntimeContainer | None
     ) -> tuple[Container, bool]:
         """Also return whether the kubelet and the cluster have answered for this container."""
-        node, (allocated, has_answer) = self._store.node, self._pod_devices.of(container)
+        node, answer = self._store.node, self._pod_devices.of(container)
+        allocated, has_answer = answer.devices, answer.is_whole
         machine, inventory = node.cpus.layout.machine, node.inventory
         self._hints.follow(machine)
         seen = self._hints.shown(shown, container.preferences, inventory.by_key) if shown else []

@@ -27,8 +27,7 @@ from closeknit.agent.store import Store
 from closeknit.agent.verifier.containers import ContainerVerifier
 from closeknit.agent.verifier.settings import SettingsVerifier
 from closeknit.allocator.containers import adapt, reconfigure
-from closeknit.cpuclass.discovery import read_power
-from closeknit.cpupolicy.discovery import located, read_layout
+from closeknit.cpupolicy.discovery import hardware_for, located, read_layout
 from closeknit.cpupolicy.kinds import nearest_layout, new_policy
 from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.cpupolicy.pinning import pinning_of
@@ -167,9 +166,8 @@ class CpuPart:
         self._record_pins(settings)
         if settings == self._machine.settings:
             return
-        self._machine.settings, hardware = settings, old.hardware
-        if settings.classes and hardware is None:
-            hardware = read_power(self._root, old.machine)
+        self._machine.settings = settings
+        hardware = hardware_for(self._root, old.machine, settings, old.hardware)
         settings = located(self._root, old.machine, settings)
         layout = nearest_layout(old.machine, settings, old.where, hardware)
         self._store.commit(adapt(node, layout)[0])

@@ -15,9 +15,8 @@ from msgspec.structs import replace
 from closeknit.agent.problems import Problem, Severity, Subject
 from closeknit.agent.store import Store
 from closeknit.allocator.containers import adapt
-from closeknit.cpuclass.discovery import read_power
 from closeknit.cpupolicy.container import Container
-from closeknit.cpupolicy.discovery import located
+from closeknit.cpupolicy.discovery import hardware_for, located
 from closeknit.cpupolicy.kinds import nearest_layout
 from closeknit.cpupolicy.policy import CpuPolicy, CpuState
 from closeknit.cpupolicy.reasons import Why
@@ -104,9 +103,8 @@ class MachineWatch:
 
     def _adapt(self, old: Machine, new: Machine) -> None:
         node = self._store.node
-        hardware = node.cpus.layout.hardware
-        if hardware is None or new.cores != old.cores:
-            hardware = read_power(self._root, new) if self.settings.classes else None
+        known = node.cpus.layout.hardware if new.cores == old.cores else None
+        hardware = hardware_for(self._root, new, self.settings, known)
         settings = located(self._root, new, self.settings)
         layout = nearest_layout(new, settings, node.cpus.layout.where, hardware)
         node, outcome = adapt(node, layout)

@@ -13,7 +13,9 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from closeknit.agent.problems import PartWhy, Problem, Severity
 from closeknit.agent.store import Store
@@ -54,7 +56,7 @@ _NO_CLUSTER = "it has no connection to the cluster."
 _NO_CLUSTER_FIX = "Run `closeknit agent` with --node-name, and a service account or --kubeconfig."
 
 
-class Answer(NamedTuple):
+class Answer(Struct, frozen=True):
     devices: tuple[PluginDevice, ...]
     is_whole: bool  # or else more may become known
 

@@ -76,9 +76,8 @@ class PodQuotas:
         cpus = self._store.node.cpus
         for placed in cpus.placed.values():
             if (uid := placed.container.pod_uid) in self._cgroups_paths:
-                verdicts[uid] = verdicts.get(uid, cpus.layout.settings.pin_cpu) and is_unthrottled(
-                    placed
-                )
+                so_far = verdicts.get(uid, cpus.layout.settings.pin_cpu)
+                verdicts[uid] = so_far and is_unthrottled(placed)
         self._cgroups_paths = {uid: self._cgroups_paths[uid] for uid in verdicts}
         return {uid: path for uid, path in self._cgroups_paths.items() if verdicts[uid]}
 

@@ -15,17 +15,16 @@ from msgspec.structs import replace
 from closeknit.agent.problems import PartWhy, Problem, Severity, Subject
 from closeknit.agent.store import Store
 from closeknit.allocator.effects import Effects
-from closeknit.cpuclass.discovery import read_power
 from closeknit.cpuclass.hardware import Discrepancy, PowerHardware, WantedPower, describe
 from closeknit.cpuclass.originals import has_originals
 from closeknit.cpuclass.originals_format import IRQ_NAME
-from closeknit.cpuclass.writer import PowerWriter
 from closeknit.daemon.waiting import Backoff, wait
 from closeknit.host.root import Root
 from closeknit.model.machine import Machine
 
 if TYPE_CHECKING:
     from closeknit.agent.cpu.irq_tuner import IrqTuner
+    from closeknit.cpuclass.writer import PowerWriter
 
 log = logging.getLogger(__name__)
 
@@ -133,10 +132,24 @@ class Tuner:
                 self.failed_passes += 1
             _report(self.discrepancies, is_on=classes is not None)
 
-    def _open(self, hardware: PowerHardware | None) -> PowerWriter:
+    def _open(self, hardware: PowerHardware | None) -> "PowerWriter":
         with _HARDWARE:
-            hardware = hardware or read_power(self._root, self._store.node.cpus.layout.machine)
-            return PowerWriter(self._root, hardware, self._state_dir)
+            machine = self._store.node.cpus.layout.machine
+            return _open_writer(self._root, machine, self._state_dir, hardware)
+
+
+def _open_writer(
+    root: Root,
+    machine: Machine,
+    state_dir: Path,
+    hardware: PowerHardware | None = None,
+    notes: list[str] | None = None,
+) -> "PowerWriter":
+    """A node without classes does not load their code."""
+    from closeknit.cpuclass.discovery import read_power
+    from closeknit.cpuclass.writer import PowerWriter
+
+    return PowerWriter(root, hardware or read_power(root, machine, notes), state_dir)
 
 
 def _asks_for_irqs(effects: Effects) -> bool:
@@ -157,7 +170,7 @@ def _lacks_capability(discrepancy: Discrepancy) -> bool:
     return discrepancy.error == os.strerror(errno.EPERM)
 
 
-def _apply(writer: PowerWriter, wanted: WantedPower, verify: bool) -> Sequence[Discrepancy]:
+def _apply(writer: "PowerWriter", wanted: WantedPower, verify: bool) -> Sequence[Discrepancy]:
     with _HARDWARE:
         return writer.apply(wanted, verify)
 
@@ -168,7 +181,7 @@ def restore_hardware(
     """Restore the CPUs' settings and the interrupts, and return what is still wrong."""
     problems = []
     if has_originals(state_dir):
-        problems += PowerWriter(root, read_power(root, machine, notes), state_dir).restore()
+        problems += _open_writer(root, machine, state_dir, notes=notes).restore()
     if has_originals(state_dir, IRQ_NAME):
         from closeknit.irq.writer import IrqWriter
 

@@ -14,12 +14,11 @@ from closeknit.agent.dra.preparer import Preparer
 from closeknit.agent.store import Store
 from closeknit.allocator.claims import PreparedClaim, RefusedClaim
 from closeknit.dra.handlers import ClaimName
-from closeknit.gpu.fractions.reconcile import is_alive
 from closeknit.kube.dra import get_claim
 from closeknit.kube.errors import ClusterError
 from closeknit.kube.retry import keep_reconciled
 from closeknit.model.dra import ResourceClaim
-from closeknit.model.pod import Pod
+from closeknit.model.pod import Pod, is_alive
 
 # A pod that is deleted by force leaves the API server before its containers have stopped.
 GRACE_SECONDS = 60.0

@@ -9,7 +9,6 @@ from closeknit.agent.dra.driver import Driver
 from closeknit.agent.dra.places import DriverPlaces
 from closeknit.agent.dra.reasons import DraWhy
 from closeknit.agent.store import Store
-from closeknit.allocator.claim_entries import with_pods, with_refusal, without_claim
 from closeknit.allocator.claims import (
     ClaimConflictError,
     ClaimKey,
@@ -68,7 +67,7 @@ class Preparer:
                 refused = RefusedClaim(
                     key=key, namespace=name.namespace, name=name.name, pod_uids=pods, why=why
                 )
-                self._store.commit(with_refusal(self._store.node, refused))
+                self._store.commit(self._store.node.with_refusal(refused))
             raise
 
     async def _read(self, name: ClaimName, key: ClaimKey) -> ResourceClaim | None:
@@ -132,11 +131,11 @@ class Preparer:
         if not (results := claim.results_of(self._name, self._pool)):
             raise NotPreparedError(DraWhy.CLAIM_NOT_FOR_NODE(driver=self._name, node=self._pool))
         if (known := node.claims.get(key)) and _matches(known, results):
-            return with_pods(node, key, claim.pod_uids)
+            return node.with_claim_users(key, claim.pod_uids)
         if not is_running:
             self._refuse_parameters(claim, results)
         # If it is known, it has been allocated anew, and we have missed its Unprepare.
-        node = without_claim(driver.unprepare(node, known) if known else node, key)
+        node = (driver.unprepare(node, known) if known else node).without_claim(key)
         return driver.prepare(node, claim, results, is_running=is_running)
 
     def _refuse_parameters(self, claim: ResourceClaim, results: Sequence[Result]) -> None:
@@ -170,7 +169,7 @@ class Preparer:
         if claim := node.claims.get(key):
             log.info("%s: released the claim %s", self._name, claim.title)
             node = self.driver.unprepare(node, claim) if self.driver else node
-        self._store.commit(without_claim(node, key))
+        self._store.commit(node.without_claim(key))
         if self._cdi and claim:
             with suppress(OSError):  # `sync_cdi` tries again
                 self._cdi.remove_claims(name.uid)

@@ -29,10 +29,16 @@ from closeknit.gpu.inventory import (
     card_of,
     name_nodes_in_environment,
 )
-from closeknit.gpu.labels import LabelSettings
 from closeknit.gpu.paths import PluginPaths, link_dir
 from closeknit.gpu.scanner import Scanner, gpu_dirs
-from closeknit.gpu.settings import CDI_KIND, NAMESPACE, ByPath, GpuSettings, full_name
+from closeknit.gpu.settings import (
+    CDI_KIND,
+    NAMESPACE,
+    ByPath,
+    GpuSettings,
+    LabelSettings,
+    full_name,
+)
 from closeknit.host.discovery import sysfs
 from closeknit.host.root import Root
 from closeknit.model.devices import AllocateResponse, PreferredRequest, Resource

@@ -7,7 +7,8 @@ from closeknit.agent.problems import Problem, Severity
 from closeknit.gpu import card_labels
 from closeknit.gpu.card_labels import PCI_GROUPS, LabelWhy, read_labels, relevant
 from closeknit.gpu.inventory import Inventory, with_labels
-from closeknit.gpu.labels import LabelSettings, build_labels
+from closeknit.gpu.labels import build_labels
+from closeknit.gpu.settings import LabelSettings
 from closeknit.host.state_file import StateFile
 from closeknit.kube.node_labels import NodeLabels
 from closeknit.model.reason import Reason

@@ -15,9 +15,9 @@ from closeknit.allocator.gpu_shares import not_bookable
 from closeknit.daemon.waiting import wait
 from closeknit.daemon.watch import DirectoryWatch
 from closeknit.gpu import labels as feature_file
-from closeknit.gpu.labels import Labels, LabelSettings, build_labels, with_bookable_totals
+from closeknit.gpu.labels import Labels, build_labels, with_bookable_totals
 from closeknit.gpu.scanner import gpu_dirs
-from closeknit.gpu.settings import GpuSettings, LabelTarget
+from closeknit.gpu.settings import GpuSettings, LabelSettings, LabelTarget
 from closeknit.host.discovery.machine import discover_gpus
 from closeknit.host.root import Root
 from closeknit.host.state_file import update_file

@@ -20,7 +20,7 @@ from closeknit.daemon.waiting import wait
 from closeknit.deviceplugin.granted import Grant, grants
 from closeknit.gpu.fractions.allocation import AllocationKey
 from closeknit.gpu.fractions.masks import MASK
-from closeknit.gpu.fractions.reconcile import is_alive, reconcile, unknown_holders
+from closeknit.gpu.fractions.reconcile import reconcile, unknown_holders
 from closeknit.gpu.inventory import NO_GPUS
 from closeknit.gpu.losses import Holder, Loss, find_losses, nodes_by_card
 from closeknit.gpu.paths import PluginPaths
@@ -30,7 +30,7 @@ from closeknit.kubelet.checkpoint import CheckpointFile
 from closeknit.kubelet.state import decode_assignments
 from closeknit.model.errors import InputError
 from closeknit.model.kubelet import Assignments
-from closeknit.model.pod import Pod
+from closeknit.model.pod import Pod, is_alive
 
 if TYPE_CHECKING:
     from closeknit.agent.cluster_link import ClusterLink

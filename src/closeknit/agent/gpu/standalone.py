@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 from closeknit.agent.gpu.gpu_part import GpuPart
 from closeknit.agent.store import Store
 from closeknit.daemon.supervision import Service, Slot
-from closeknit.gpu.labels import LabelSettings
 from closeknit.gpu.paths import PluginPaths
-from closeknit.gpu.settings import GpuSettings
+from closeknit.gpu.settings import GpuSettings, LabelSettings
 from closeknit.host.root import Root
 
 if TYPE_CHECKING:

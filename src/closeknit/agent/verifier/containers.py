@@ -17,7 +17,7 @@ from closeknit.cpupolicy.container import Container
 from closeknit.cri.api import CriError
 from closeknit.cri.client import CriClient
 from closeknit.daemon.waiting import Backoff
-from closeknit.gpu.fractions.reconcile import is_alive
+from closeknit.model.pod import is_alive
 from closeknit.nri.plugin import NriPlugin
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from functools import partial
 import click
 
 from closeknit.cli.common import Exit, note
-from closeknit.gpu.labels import LabelSettings
+from closeknit.gpu.settings import LabelSettings
 
 DAEMON_STATUSES = {
     Exit.YES: "Stopped by a signal. The daemon waits for a missing peer, and does not exit.",

@@ -147,9 +147,8 @@ def new_paths(state: BalloonState, type_: BalloonType, found_on: int = 0) -> Seq
         )
 
         def rank(name: str) -> tuple[bool, int]:
-            return not any(preference.cpus & found_on for preference in layout.near[name]), used[
-                name
-            ]
+            is_there = any(preference.cpus & found_on for preference in layout.near[name])
+            return not is_there, used[name]
 
         chosen = [min(chosen, key=lambda entry: rank(entry[1]))]
     return [

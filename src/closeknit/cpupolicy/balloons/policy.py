@@ -12,9 +12,9 @@ from closeknit.cpupolicy.balloons.choosing import NEUTRAL, Bias
 from closeknit.cpupolicy.balloons.layout import BalloonLayout
 from closeknit.cpupolicy.balloons.resync import Rebuild
 from closeknit.cpupolicy.balloons.state import BalloonState, type_in
-from closeknit.cpupolicy.changes import with_current_hints
 from closeknit.cpupolicy.container import Container, CpuAllocation, Sharing
 from closeknit.cpupolicy.demand import Anchor, GpuSite, beside_gpus, hinted_cpus
+from closeknit.cpupolicy.devices import with_current_hints
 from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.cpupolicy.locality import is_local
 from closeknit.cpupolicy.pod_level import within_pod, within_pods

@@ -6,7 +6,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from closeknit.cpupolicy import zones
-from closeknit.cpupolicy.changes import with_current_hints
 from closeknit.cpupolicy.container import Container, CpuAllocation, Sharing
 from closeknit.cpupolicy.demand import (
     Anchor,
@@ -17,6 +16,7 @@ from closeknit.cpupolicy.demand import (
     device_hints,
     hinted_cpus,
 )
+from closeknit.cpupolicy.devices import with_current_hints
 from closeknit.cpupolicy.layout import CpuLayout
 from closeknit.cpupolicy.locality import is_local
 from closeknit.cpupolicy.permissions import check_class

@@ -58,12 +58,12 @@ def rebuild(
     alive = [container for container in running if not container.has_exited]
     if len(alive) < len(running) and (unplaced or state.spare(layout.root) < 0):
         return rebuild(layout, alive, found, remembered)
-    for container_id in list(state.placed):
+    for container_id in [id_ for id_, one in state.placed.items() if one.container.hints]:
         state.update_locality(container_id)
     moved = [
         id_
         for id_, before in had.items()
-        if before.exclusive and before.exclusive != state.placed[id_].placement.exclusive
+        if before.exclusive.bits and before.exclusive != state.placed[id_].placement.exclusive
     ]
     return state, moved, unplaced
 

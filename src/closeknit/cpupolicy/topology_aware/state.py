@@ -60,11 +60,12 @@ class PoolState(ZoneState):
 
     def _count_sharer(self, placed: CpuAllocation, pool: Pool, sign: int) -> None:
         container, placement = placed.container, placed.placement
-        anchor = anchor_of(container)
+        anchor, amount = anchor_of(container), sign * placement.millicores
         for row in range(anchor + 1):
+            millicores, sharers = self._millicores[row], self._sharers[row]
             for around in pool.lineage:
-                self._millicores[row][around.index] += sign * placement.millicores
-                self._sharers[row][around.index] += sign
+                millicores[around.index] += amount
+                sharers[around.index] += sign
         if pool.parent and not placement.exclusive:
             tally(self._widths, (pool.index, useful_width(container), anchor), sign)
         if anchor is Anchor.LOOSE or placement.unconfined or container.is_guest:

@@ -9,13 +9,9 @@ from closeknit.gpu.fractions.annotations import make_request
 from closeknit.gpu.fractions.booking import book
 from closeknit.gpu.fractions.reasons import GpuWhy
 from closeknit.gpu.inventory import DeviceRequest, Inventory
-from closeknit.model.pod import Pod
+from closeknit.model.pod import Pod, is_alive
 
 Allocations = Mapping[AllocationKey, DeviceAllocation]
-
-
-def is_alive(pod: Pod | None) -> bool:
-    return pod is not None and not pod.has_finished
 
 
 def reconcile(
