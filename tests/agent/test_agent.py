@@ -109,7 +109,7 @@ async def test_status_says_who_has_what_and_a_pod_hears_of_an_unmet_preference(n
     assert "Check that `closeknit agent` runs" in gone.stderr
 
 
-async def test_each_part_is_switched_and_changed_live_and_a_bad_file_changes_nothing(node):
+async def test_each_part_is_switched_and_changed_live_and_a_bad_section_changes_nothing(node):
     configure(node, policy={})
     async with node, node.agent():
         await node.kubelet.until(lambda: node.kubelet.capacity() == {I915: 4})
@@ -121,8 +121,9 @@ async def test_each_part_is_switched_and_changed_live_and_a_bad_file_changes_not
         assert len(pinned) == 4
         assert not pinned - SOCKETS[0]
         configure(node, {"sharedDevNum": 5}, {"reservedResources": {"cpu": "cpuset:900"}})
-        await said(node, "900")
-        assert node.kubelet.capacity() == {I915: 12}
+        await said(node, "the CPUs 900 are not online")
+        await node.kubelet.until(lambda: node.kubelet.capacity() == {I915: 20})
+        assert node.runtime.containers["early.main"].cpus == pinned
         configure(node, {"enabled": False})
         await node.kubelet.until(lambda: not node.kubelet.capacity())
         assert node.runtime.synchronized

@@ -91,6 +91,8 @@ def dial(path: Path) -> Iterator[Channel]:
 class Listener(Server):
     """A server that owns its socket file, and hangs up on its clients when it stops."""
 
+    __gc_interval__ = 1  # or grpclib keeps ten closed connections for each socket
+
     def __init__(self, path: Path, handlers: Mapping[str, Handler]) -> None:
         self._path = path
         self._routes = handlers

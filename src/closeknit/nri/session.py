@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import time
-from functools import partial
 from itertools import islice
 
 from google.protobuf.message import DecodeError
@@ -191,10 +190,12 @@ class Session:
         self.was_synchronized.set()
         self.synchronized = True
         self._rpc_metrics.connected()
-        found, news = wording.count(len(containers), "container"), {"topic": TOPIC, "repeat": True}
-        announce = partial(log.info, "Synchronized with %s, which has %s", extra=news)
-        loop.call_soon(announce, self._runtime, found)
+        loop.call_soon(self._log_synchronized, len(containers))
         return reply
+
+    def _log_synchronized(self, containers: int) -> None:
+        found, news = wording.count(containers, "container"), {"topic": TOPIC, "repeat": True}
+        log.info("Synchronized with %s, which has %s", self._runtime, found, extra=news)
 
     async def CreateContainer(self, request: pb.EventRequest) -> bytes:
         container = _container(request)
