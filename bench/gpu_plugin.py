@@ -29,7 +29,7 @@ class Load:
     idle_ms_per_s: float  # the most that it may use
 
 
-LOADS = (Load(8, 10, idle_ms_per_s=1), Load(64, 100, idle_ms_per_s=5))
+LOADS = (Load(8, 10, idle_ms_per_s=0.7), Load(64, 100, idle_ms_per_s=10))
 
 
 def run(quick: bool) -> Iterator[Table]:

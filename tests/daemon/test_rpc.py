@@ -5,6 +5,7 @@ import pytest
 
 from closeknit.daemon import rpc
 from closeknit.gpu.health.proto.level_zero_pb2 import Empty
+from tests.support.waiting import eventually
 
 ASK = rpc.Method("/Test/Ask", Empty, Empty)
 
@@ -36,3 +37,19 @@ async def test_a_caller_is_cancelled_even_as_its_connection_breaks(
         caller.cancel()
         await asyncio.wait([caller], timeout=5)
     assert caller.cancelled()
+
+
+async def test_closed_connections_are_not_kept(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    async def echo(request):
+        return request
+
+    server = rpc.Listener(Path("test.sock"), ASK.answered_by(echo))
+    await server.listen()
+    for _ in range(8):
+        with rpc.dial(Path("test.sock")) as channel:
+            await ASK.call(channel, Empty(), 60)
+        await eventually(lambda: not server.has_clients)
+    server.stop()
+    assert len(server._handlers) <= 2

@@ -12,6 +12,7 @@ from closeknit.model.idset import CpuSet
 from closeknit.model.pod import Qos
 from closeknit.model.runtime import (
     DOMAIN,
+    OWN_LABEL,
     STATED_RESOURCES,
     Adjustment,
     BindMount,
@@ -145,6 +146,36 @@ def test_a_malformed_cpuset_is_no_pinning(cpus):
 def test_only_live_containers_are_listed():
     started = [[one.started for one in listed(state=state)] for state in range(5)]
     assert started == [[], [False], [True], [True], []]
+
+
+def test_labels_with_a_broken_one_count_as_left_out():
+    (found,) = listed(pair(5, "a", "1") + f(5, b"\x0a\x05cut"))
+    assert (found.labels.get("a"), found.labels) == (None, {})
+
+
+@pytest.mark.parametrize(
+    ("label", "is_own"),
+    [
+        (pair(5, *OWN_LABEL), True),
+        (f(5, f(2, OWN_LABEL[1]), f(1, OWN_LABEL[0])), True),
+        (pair(5, OWN_LABEL[0], "closeknit-demo"), False),
+        (pair(5, "app", OWN_LABEL[1]), False),
+    ],
+)
+def test_only_its_own_label_marks_a_pod_as_closeknits(label, is_own):
+    assert listed(pod=label)[0].pod.is_own is is_own
+
+
+@pytest.mark.parametrize(
+    ("source", "is_kept"),
+    [
+        ("/run/containerd/io.containerd.grpc.v1.cri/sandboxes/1f/shm", False),
+        ("/var/lib/kubelet/pods/1f/volumes/kubernetes.io~empty-dir/shm", True),
+    ],
+)
+def test_shared_memory_counts_only_as_a_volume_which_may_hold_huge_pages(source, is_kept):
+    (found,) = listed(f(9, f(1, "/dev/shm"), f(2, "bind"), f(3, source)))
+    assert found.mounts == (BindMount(source, "/dev/shm"),) * is_kept
 
 
 def test_a_container_without_its_pod_is_still_listed():

@@ -93,6 +93,35 @@ async def test_garbage_leads_to_a_new_connection(tmp_path, garbage):
         assert plugin.synchronized
 
 
+async def test_what_follows_a_reply_precedes_a_call_that_already_waits(tmp_path, monkeypatch):
+    order = []
+
+    def remove(self, container_id):
+        order.append(container_id)
+        asyncio.get_running_loop().call_soon(order.append, f"after {container_id}")
+
+    monkeypatch.setattr(Recorder, "RemoveContainer", remove)
+    async with connected(tmp_path) as (_, accept):
+        peer = await accept()
+        await peer.welcome()
+        calls = (f(1, PLUGIN) + f(2, "RemoveContainer") + f(3, f(2, f(1, id_))) for id_ in "ab")
+        peer.writer.write(b"".join(frame(1, message(9, 1, call)) for call in calls))
+        await eventually(lambda: len(order) == 4)
+    assert order == ["a", "after a", "b", "after b"]
+
+
+async def test_a_runtime_that_reads_no_answers_is_left(tmp_path, caplog):
+    async with connected(tmp_path) as (_, accept):
+        peer = await accept()
+        await peer.welcome()
+        unknown = frame(1, message(9, 1, f(1, PLUGIN) + f(2, "x" * 8000)))  # its error quotes it
+        while not peer.writer.is_closing():
+            peer.writer.write(unknown)
+            await asyncio.sleep(0.001)
+        await accept()
+    assert "it does not wait for answers" in caplog.text
+
+
 async def test_a_late_synchronize_leads_to_a_new_connection(tmp_path, monkeypatch):
     monkeypatch.setattr(plugin_module, "REQUEST_SECONDS", 1e-9)
     async with connected(tmp_path) as (plugin, accept):

@@ -257,10 +257,11 @@ class _Labels(Mapping[str, str]):
         self._decoded: dict[str, str] = {}
 
     def _all(self) -> dict[str, str]:
-        if self._pairs:
-            pairs, self._pairs = map(pb.Pair.FromString, self._pairs), []
+        if encoded := self._pairs:
             with suppress(DecodeError):
+                pairs = map(pb.Pair.FromString, encoded)
                 self._decoded = {_common(pair.key): text(pair.value) for pair in pairs}
+            self._pairs = []
         return self._decoded
 
     def __getitem__(self, key: str) -> str:
