@@ -85,6 +85,24 @@ def recorded(lab, pod, kind="containerStatuses"):
 
 
 @pytest.mark.timeout(300)
+def test_a_container_that_containerd_has_lost_track_of_is_reported(lab, start_policy):
+    policy, pod = start_policy(TWO_CPUS), lab.run_pod(BEST_EFFORT)
+    container_id = pod.status()["containerStatuses"][0]["containerID"].rpartition("/")[2]
+    kubelet = lab.outside("/run/kubelet.pid").read_text().strip()
+    lab.exec("sh", "-c", f"kill -STOP {kubelet}")  # it would replace its newest instance
+    try:
+        # Without these pipes, containerd cannot load the task when it starts.
+        lab.exec("rm", "-r", f"/run/containerd/io.containerd.grpc.v1.cri/containers/{container_id}")
+        lab.restart_containerd()
+        lost = f"default/{pod.name}/c0: The runtime has lost track"
+        wait_for("the problem", policy.log, lambda log: lost in log, 60)
+    finally:
+        lab.exec("sh", "-c", f"kill -CONT {kubelet}")
+    pod.delete()
+    tasks = partial(lab.exec, "ctr", "-n", "k8s.io", "tasks", "list", "--quiet")
+    wait_for("the end of the container", tasks, lambda ids: container_id not in ids, 60)
+
+
 def test_an_exclusive_cpu_outlasts_a_kill_and_a_containerd_restart(lab, start_policy):
     policy = start_policy(TWO_CPUS)
     # In this order, since the last shared CPU is never taken from a container that runs on it.

@@ -19,6 +19,7 @@ class FakeCri:
         self.updates = []  # each call's container
         self.settings = "{}"  # as containerd tells them
         self.exited = set()  # containers that are in no list, but have a status
+        self.lost = set()  # containers whose state is unknown
         self.after_event = None  # awaited once, between the NRI event and the answer
 
     @asynccontextmanager
@@ -44,8 +45,9 @@ class FakeCri:
     async def _list(self, request):
         reply = pb.ListResponse()
         for one in self.runtime.containers.values():
-            is_wanted = one.started == (request.filter.state.state == calls.RUNNING)
-            if is_wanted and one.id not in self.exited:
+            state = calls.RUNNING if one.started else calls.CREATED
+            state = calls.UNKNOWN if one.id in self.lost else state
+            if state == request.filter.state.state and one.id not in self.exited:
                 labels = {
                     "io.kubernetes.container.name": one.name,
                     "io.kubernetes.pod.name": one.pod.name,

@@ -14,7 +14,7 @@ from closeknit.daemon import rpc
 from closeknit.model.idset import IdSet
 from closeknit.model.runtime import Cgroup, Pinning
 
-CREATED, RUNNING = 0, 1
+CREATED, RUNNING, UNKNOWN = 0, 1, 3
 
 _SERVICE = "/runtime.v1.RuntimeService"
 LIST = rpc.Method(f"{_SERVICE}/ListContainers", pb.ListRequest, pb.ListResponse)

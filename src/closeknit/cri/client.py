@@ -49,6 +49,13 @@ class CriClient:
 
         return await calls.ListContainers(sockets, calls.CREATED)
 
+    async def lost_containers(self) -> list[ListedContainer]:
+        """Return the containers of which the runtime cannot tell whether they run."""
+        sockets = self._present()
+        from closeknit.cri import calls
+
+        return await calls.ListContainers(sockets, calls.UNKNOWN)
+
     async def resources(self, container_id: str) -> ContainerResources:
         sockets = self._present()
         from closeknit.cri import calls

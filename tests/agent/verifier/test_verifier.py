@@ -218,6 +218,17 @@ async def test_a_second_running_instance_that_cannot_be_placed_is_a_problem(node
         assert (await node.until_problem("container_unknown")).subject.pod == "default/a"
 
 
+async def test_an_instance_that_the_runtime_has_lost_track_of_is_a_problem_while_it_lasts(node):
+    async with node.running():
+        await node.run("a", "G", 2)
+        node.cri.lost.add("first")
+        node.runtime.containers["first"] = replace(node.runtime.containers["a"], id="first")
+        assert (await node.until_problem("container_lost")).subject.pod == "default/a"
+        assert (node.store.node.cpus.placed.keys(), node.part.plugin.connections) == ({"a"}, 1)
+        del node.runtime.containers["first"]
+        await eventually(lambda: not node.problems())
+
+
 async def test_a_stopped_container_that_the_runtime_still_lists_is_not_unknown(node):
     async with node.running():
         await node.run("a", "G", 2)

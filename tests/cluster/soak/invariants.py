@@ -42,7 +42,7 @@ class Invariants:
         self.running: dict[str, Running] = {}  # by pod, as last seen
         self.unprepared: list[str] = []  # scheduled pods with claims that have not started
         self.may_lose_state = False  # the agent is killed while it cannot save
-        self.losers: list[str] = []  # pods whose claims another pod has overtaken
+        self.losers: list[str] = []  # pods that the agent says to delete
 
     @property
     def followed(self) -> int:
@@ -75,6 +75,8 @@ class Invariants:
             if self.may_lose_state and any("tiles are unknown" in p.state for p in status.parts):
                 lost = list(status.claims)
             self.losers = [pod.removeprefix("default/") for one in lost for pod in one.pods]
+            untracked = (one.pod for one in status.problems if one.kind == "container_lost")
+            self.losers += [pod.removeprefix("default/") for pod in untracked]
             if unsettled:
                 return unsettled
             # A refusal during a fault is shown until the next GPU pod comes.

@@ -2,6 +2,9 @@
 
 Either kind of difference means that an event was lost, as when the runtime drops a plugin in
 silence. A difference counts only once it has lasted, since events and lists cross on their way.
+
+A runtime that restarts just as it starts a container can lose track of it. The kubelet then starts
+another instance and may leave the first running, which closeknit can only report.
 """
 
 import asyncio
@@ -14,7 +17,7 @@ from closeknit.agent.problems import Problem, Severity, Subject
 from closeknit.agent.store import Store
 from closeknit.agent.verifier.reasons import FIXES, PART, VerifierWhy
 from closeknit.cpupolicy.container import Container
-from closeknit.cri.api import CriError
+from closeknit.cri.api import CriError, ListedContainer
 from closeknit.cri.client import CriClient
 from closeknit.daemon.waiting import Backoff
 from closeknit.model.pod import is_alive
@@ -45,6 +48,8 @@ class ContainerVerifier:
         self.pods = pods
         self._differing: dict[str, Problem] = {}
         self._times_seen: dict[str, int] = {}  # by ID: how many lists in a row have differed
+        self._lost: list[ListedContainer] = []  # those that two lists in a row have shown
+        self._last_lost: set[str] = set()
         self._listed_pods: set[str] = set()
         self._error: str | None = None
         self._backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
@@ -59,9 +64,10 @@ class ContainerVerifier:
     async def check(self) -> None:
         try:
             await self._check_runtime()
+            await self._check_lost()
             self._error = None
         except CriError as error:
-            self._error, self._differing = str(error), {}
+            self._error, self._differing, self._lost = str(error), {}, []
             self._check_pods()
 
     async def _check_runtime(self) -> None:
@@ -89,6 +95,12 @@ class ContainerVerifier:
                 self._on_unknown(container_id)
             else:
                 await self._end(container_id)
+
+    async def _check_lost(self) -> None:
+        """The kubelet most often stops such a container before the next list."""
+        listed = await self._cri.lost_containers()
+        self._lost = [one for one in listed if one.id in self._last_lost]
+        self._last_lost = {one.id for one in listed}
 
     async def _end(self, container_id: str) -> None:
         """If the runtime has no record of the container, its pod may be gone too."""
@@ -135,10 +147,12 @@ class ContainerVerifier:
         yield from (
             one for id_, one in self._differing.items() if self._times_seen[id_] >= _REPORT_AT
         )
+        for one in self._lost:
+            yield _problem(VerifierWhy.CONTAINER_LOST, Subject.of(one), Severity.WARNING)
         if self._error:
             reason = VerifierWhy.RUNTIME_NOT_CHECKED(error=self._error)
             yield Problem(PART, reason, FIXES[reason.code], Severity.NOTICE)
 
 
-def _problem(code: VerifierWhy, subject: Subject) -> Problem:
-    return Problem(PART, code(), FIXES[code], subject=subject)
+def _problem(code: VerifierWhy, subject: Subject, severity: Severity = Severity.ERROR) -> Problem:
+    return Problem(PART, code(), FIXES[code], severity, subject)

@@ -37,6 +37,10 @@ class VerifierWhy(Code):
         "It runs, but the runtime has not told closeknit of it, so it is not placed."
     )
     CONTAINER_GONE = "closeknit holds CPUs for it, but the runtime's CRI socket does not list it."
+    CONTAINER_LOST = (
+        "The runtime has lost track of an instance of it, and applies no update to that. "
+        "If the instance still runs, it may be on other containers' exclusive CPUs."
+    )
     KERNEL_NOT_CHECKED = "The kernel was not checked for {which}, because {cause}. {instead}"
     RUNTIME_NOT_CHECKED = "The runtime's list of containers was not checked: {error}."
 
@@ -48,6 +52,7 @@ FIXES: dict[Code, str] = {
     VerifierWhy.CPUSET_NARROWED: "Widen the parent's cpuset, or set availableResources to match.",
     VerifierWhy.CONTAINER_UNKNOWN: "Look for NRI errors in the runtime's log, or restart the pod.",
     VerifierWhy.CONTAINER_GONE: "Check that the CRI socket and the NRI socket are one runtime's.",
+    VerifierWhy.CONTAINER_LOST: "Delete the pod, which ends all of its instances.",
     VerifierWhy.RUNTIME_NOT_CHECKED: "Mount the directory of its CRI socket, or set --cri-socket.",
 }
 
