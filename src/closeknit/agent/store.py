@@ -43,8 +43,12 @@ class Store:
 
     def commit_resync(self, new: NodeState) -> None:
         """Commit the result of a Synchronize, which replaces all that was remembered."""
-        effects, self._from_journal = effects_of(self.node, new, self.remembered), {}
-        self._publish(effects)
+        self._publish(effects_of(self.node, new, self.remembered))
+
+    def drop_journal_records(self) -> None:
+        """Free what was remembered before the first Synchronize."""
+        if self.node.synchronized:
+            self._from_journal = {}
 
     def signal(self) -> None:
         """Tell the listeners that a part has started, stopped or lost its peer."""

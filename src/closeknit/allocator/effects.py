@@ -96,7 +96,7 @@ def effects_of(
     left = () if have_all_stayed else then.keys() - now.keys()
     gone = [id_ for id_ in left if _is_journaled(new, then[id_])]
     kept = [one for one in differing if one.container.is_reservation and _is_journaled(new, one)]
-    for changed in placed:
+    for changed in (one for one in placed if one.placement.warnings):
         container, known = changed.container, (remembered or then).get(changed.container.id)
         told = known.placement.warnings if known else ()
         if fresh := _fresh(changed.placement.warnings, told, by_code=resynced):

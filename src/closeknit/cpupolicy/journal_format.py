@@ -22,6 +22,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from closeknit.cpupolicy.container import (
+    NO_PREFERENCES,
     UNKNOWN_AFFINITY,
     Container,
     CpuAllocation,
@@ -239,6 +240,8 @@ _read_same_names = attrgetter(*_SAME_NAMES)
 
 
 def _stored_preferences(preferences: Preferences) -> _Preferences:
+    if preferences is NO_PREFERENCES:
+        return _Preferences()
     stored = _Preferences(*_read_same_names(preferences))
     stored.has_affinity = bool(preferences.affinity)
     return stored

@@ -47,6 +47,7 @@ _DOMAIN, _STATED_RESOURCES = DOMAIN.encode(), STATED_RESOURCES.encode()
 _NEAR_DOMAIN = re.compile(NEAR_DOMAIN.encode())
 _CONFIG_SOURCE = CONFIG_SOURCE.encode()
 _OWN_NAME = OWN_LABEL[1].encode()
+_NO_LABELS: Mapping[str, str] = {}
 _ANY = -1  # as a device's number in a rule
 # cgroupfs has kubepods/burstable/podUID, systemd kubepods-burstable-podUID.slice.
 _QOS_LEVEL = re.compile(rb"[/-](burstable|besteffort)[/-]pod")
@@ -254,9 +255,9 @@ class _Labels(Mapping[str, str]):
     def __init__(self, pairs: list[bytes]) -> None:
         # All or none, since their order changes from one message to the next.
         self._pairs = pairs if len(pairs) <= MAX_LABELS else []
-        self._decoded: dict[str, str] = {}
+        self._decoded = _NO_LABELS
 
-    def _all(self) -> dict[str, str]:
+    def _all(self) -> Mapping[str, str]:
         if encoded := self._pairs:
             with suppress(DecodeError):
                 pairs = map(pb.Pair.FromString, encoded)

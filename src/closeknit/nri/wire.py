@@ -43,11 +43,18 @@ def number_in(field: memoryview) -> int:
 
 
 def field(number: int, content: bytes) -> bytes:
-    return _varint(number << 3 | _BYTES) + _varint(len(content)) + content
+    return _head(number, len(content)) + content
+
+
+@lru_cache(maxsize=256)
+def _head(number: int, size: int) -> bytes:
+    return _varint(key_of(number)) + _varint(size)
 
 
 def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
     """Return the number, and where it ends."""
+    if at < len(message) and (number := message[at]) < 0x80:  # as every key of ours is
+        return number, at + 1
     number = shift = 0
     while at < len(message) and shift < _MOST_BITS:
         byte = message[at]
@@ -57,7 +64,6 @@ def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
     raise DecodeError("a number is cut short")
 
 
-@lru_cache(maxsize=256)
 def _varint(number: int) -> bytes:
     if number < 0x80:
         return number.to_bytes()

@@ -104,6 +104,7 @@ class PolicyHandler:
 
     def _after_synchronize(self, containers: Sequence[RuntimeContainer], outcome: Resync) -> None:
         """The runtime starts and stops nothing until it has our reply, so this comes after it."""
+        self._store.drop_journal_records()
         self._late = {one.id for one in containers if _is_late(one)}
         for container in containers:
             self._watch(container)
