@@ -16,7 +16,9 @@ from tests.cluster.soak.stage import CLOSEKNIT, CPUS, GATES, ORIGINAL_KHZ, Stage
 MINUTES = float(os.environ.get("CLOSEKNIT_SOAK_MINUTES") or 0)
 SEED = int(os.environ.get("CLOSEKNIT_SOAK_SEED") or (random.randrange(10**6) if MINUTES else 1))
 RECOVERY_SECONDS = 120  # the kubelet may leave a pod alone for 90
-GROWTH = {"KiB": 2048, "descriptors": 3, "threads": 3}
+WARM_UP = {"KiB": 2048, "descriptors": 3, "threads": 3}
+# After a few hundred pods, pathlib makes CPython double its table of interned strings, once.
+GROWTH = WARM_UP | {"KiB": 2048 + 940}
 
 
 class Soak:
@@ -101,9 +103,6 @@ def test_the_agent_outlasts_every_fault(lab, stage):
     soak.round([], kill=False)
     fresh = stage.footprint()
     warm, worn = soak.half(kill=False)  # a fault's first time loads code, and fills caches
-    for before, after in ((fresh, warm), (warm, worn)):
-        assert all(after[what] - before[what] <= most for what, most in GROWTH.items()), before
-
     soak.half(kill=True)
     soak.pods.delete(*soak.pods.names)
     soak.recover()
@@ -114,3 +113,5 @@ def test_the_agent_outlasts_every_fault(lab, stage):
     assert stage.max_khz() == [ORIGINAL_KHZ] * len(CPUS)
     assert not [daemon.name for daemon in lab.daemons if "Traceback" in daemon.log()]
     print(f"{soak.rounds} rounds, {soak.pods.created} pods; the agent: {fresh}, {warm}, {worn}")
+    for before, after, limits in ((fresh, warm, WARM_UP), (warm, worn, GROWTH)):
+        assert all(after[what] - before[what] <= most for what, most in limits.items())
