@@ -15,7 +15,9 @@ from tests.cluster.soak.stage import CLOSEKNIT, CPUS, GATES, ORIGINAL_KHZ, Stage
 
 MINUTES = float(os.environ.get("CLOSEKNIT_SOAK_MINUTES") or 0)
 SEED = int(os.environ.get("CLOSEKNIT_SOAK_SEED") or (random.randrange(10**6) if MINUTES else 1))
-RECOVERY_SECONDS = 120  # the kubelet may leave a pod alone for 90
+# The kubelet may leave a pod alone for 90 s. After several kills of the API server, the controller
+# that makes claims has been seen to wait for over two minutes.
+RECOVERY_SECONDS = 300
 WARM_UP = {"KiB": 2048, "descriptors": 3, "threads": 3}
 # After a few hundred pods, pathlib makes CPython double its table of interned strings, once.
 GROWTH = WARM_UP | {"KiB": 2048 + 940}
