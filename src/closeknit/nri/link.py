@@ -15,7 +15,7 @@ _MAX_WAITING_REQUESTS = 16  # a runtime sends one at a time
 
 
 class Link(asyncio.BufferedProtocol):
-    """A stream would allocate a buffer for each read, which costs a tenth of CreateContainer."""
+    """A stream would allocate a new buffer for each read, while the runtime waits."""
 
     _transport: asyncio.WriteTransport
 

@@ -1,7 +1,7 @@
 """Takes protobuf messages apart and joins them, without decoding their fields.
 
-The library copies a message as it parses it, and each field again as it is read. For the megabytes
-of a Synchronize, that takes a tenth of the time and four times the memory.
+The library copies a message as it parses it, and each field again as it is read. That would make
+three copies of the megabytes of a Synchronize.
 """
 
 from collections.abc import Iterator
