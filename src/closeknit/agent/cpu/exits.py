@@ -83,23 +83,6 @@ class Exits:
         sandboxes: Collection[str],
     ) -> dict[str, CpuAllocation]:
         """For Synchronize: return the allocations of the containers that may come back."""
-        do_all_run = remembered.keys() <= {one.id for one in running}
-        kept = {} if do_all_run else self._returning(running, remembered, sandboxes)
-        self._names = {id_: names for id_, names in self._names.items() if id_ in sandboxes}
-        for one in (*running, *(placed.container for placed in kept.values())):
-            self._names.setdefault(one.pod_id, {}).setdefault(one.name)
-        self.close()
-        self._unconfirmed = set(kept)
-        if kept:
-            self._timer = asyncio.get_running_loop().call_later(UNCONFIRMED_SECONDS, self._expire)
-        return kept
-
-    def _returning(
-        self,
-        running: Sequence[Container],
-        remembered: Mapping[str, CpuAllocation],
-        sandboxes: Collection[str],
-    ) -> dict[str, CpuAllocation]:
         alive = {(one.pod_uid, one.name) for one in running}
         known = {(one.container.pod_uid, one.container.name) for one in remembered.values()}
         moved_on = {pod_uid for pod_uid, _ in alive - known}  # to a container after its init
@@ -110,6 +93,13 @@ class Exits:
                 will_restart = self._will_restart(one, is_old=True)
                 if will_restart or (will_restart is None and one.pod_uid not in moved_on):
                     kept[one.exited().id] = CpuAllocation(one.exited(), placed.placement)
+        self._names = {id_: names for id_, names in self._names.items() if id_ in sandboxes}
+        for one in (*running, *(placed.container for placed in kept.values())):
+            self._names.setdefault(one.pod_id, {}).setdefault(one.name)
+        self.close()
+        self._unconfirmed = set(kept)
+        if kept:
+            self._timer = asyncio.get_running_loop().call_later(UNCONFIRMED_SECONDS, self._expire)
         return kept
 
     def _exited(self, ids: Iterable[str]) -> list[Container]:
