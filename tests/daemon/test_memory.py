@@ -31,10 +31,10 @@ def test_old_cycles_are_freed_once_the_heap_has_grown():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these heaps")
-@pytest.mark.parametrize(("call", "heaps"), [("use_one_heap()", 1), ("pass", 2)])
+@pytest.mark.parametrize(("call", "heaps"), [("use_one_arena()", 1), ("pass", 2)])
 def test_a_thread_gets_no_heap_of_its_own(call, heaps):
     program = (
-        f"import ctypes, threading; from closeknit.daemon.memory import use_one_heap; {call};"
+        f"import ctypes, threading; from closeknit.daemon.memory import use_one_arena; {call};"
         "thread = threading.Thread(target=bytearray, args=[9999]); thread.start(); thread.join();"
         "ctypes.CDLL(None).malloc_stats()"
     )

@@ -12,11 +12,11 @@ _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _M_ARENA_MAX = -8
 
 
-def use_one_heap() -> None:
+def use_one_arena() -> None:
     """Call this before the first thread starts.
 
-    glibc gives each thread a heap of its own, whose free end it does not trim. Python's threads
-    take turns anyway.
+    glibc gives each thread an arena of its own, and does not trim the free end of those. One is
+    enough, since the GIL lets only one thread run.
     """
     if _MALLOC_TRIM:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

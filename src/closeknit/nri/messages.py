@@ -290,7 +290,7 @@ def _annotations(pairs: Iterable[pb.Pair]) -> tuple[dict[str, str], str]:
     for pair in pairs:
         if (key := pair.key) == _CONFIG_SOURCE:
             source = text(pair.value)
-        elif len(key) <= _LONGEST_COMMON and _is_others(key):
+        elif len(key) <= _LONGEST_COMMON and _is_unrelated(key):
             continue
         elif (_DOMAIN in key and len(kept) <= MAX_POLICY_KEYS + 1) or key == _STATED_RESOURCES:
             kept[_common(key)] = text(pair.value)
@@ -300,7 +300,7 @@ def _annotations(pairs: Iterable[pb.Pair]) -> tuple[dict[str, str], str]:
 
 
 @lru_cache(maxsize=256)  # most pods have the same few keys
-def _is_others(key: bytes) -> bool:
+def _is_unrelated(key: bytes) -> bool:
     return not (_DOMAIN in key or key == _STATED_RESOURCES or _NEAR_DOMAIN.search(key))
 
 

@@ -97,7 +97,7 @@ class ContainerVerifier:
                 await self._end(container_id)
 
     async def _check_lost(self) -> None:
-        """The kubelet most often stops such a container before the next list."""
+        """Wait for a second list, since the kubelet usually stops such a container at once."""
         listed = await self._cri.lost_containers()
         self._lost = [one for one in listed if one.id in self._last_lost]
         self._last_lost = {one.id for one in listed}

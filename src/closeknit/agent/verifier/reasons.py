@@ -38,8 +38,8 @@ class VerifierWhy(Code):
     )
     CONTAINER_GONE = "closeknit holds CPUs for it, but the runtime's CRI socket does not list it."
     CONTAINER_LOST = (
-        "The runtime has lost track of an instance of it, and applies no update to that. "
-        "If the instance still runs, it may be on other containers' exclusive CPUs."
+        "The runtime has lost track of one of its instances, whose cpuset it no longer updates. "
+        "If that instance still runs, it may be on other containers' exclusive CPUs."
     )
     KERNEL_NOT_CHECKED = "The kernel was not checked for {which}, because {cause}. {instead}"
     RUNTIME_NOT_CHECKED = "The runtime's list of containers was not checked: {error}."
