@@ -150,6 +150,23 @@ async def test_a_fault_in_the_status_fails_only_that_question(tmp_path):
         await server
 
 
+async def test_a_status_is_freed_once_it_is_sent(tmp_path):
+    path, freed = tmp_path / "socket", []
+
+    class Answer(bytes):
+        def __del__(self):
+            freed.append(True)
+
+    async def content():
+        return Answer(b"x")
+
+    server = asyncio.create_task(serve_status(path, content))
+    await eventually(path.exists)
+    assert await asyncio.to_thread(ask_status, path) == b"x"
+    await eventually(lambda: freed)
+    server.cancel()
+
+
 async def test_a_file_in_the_status_sockets_place_is_spared(node):
     async with node, node.agent(f"--status-socket={node.config}"):
         await node.until_served()

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from threading import Lock
 
@@ -114,13 +115,14 @@ class IrqTuner:
         return f"has moved {wording.count(count, 'interrupt')}" if count else None
 
     def moved(self) -> Iterator[InterruptStatus]:
+        names_of = cache(self._names_of)  # a mask has the same owners for hundreds of interrupts
         for move in self.outcome.moved:
             yield InterruptStatus(
                 number=move.number,
                 description=self.outcome.table.descriptions.get(move.number, ""),
                 cpus=move.actual,
                 original_cpus=move.original,
-                asked_by=self._names_of(move.target.owners),
+                asked_by=names_of(move.target.owners),
             )
 
     def _names_of(self, owners: Iterable[str]) -> tuple[str, ...]:

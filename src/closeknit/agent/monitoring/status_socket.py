@@ -21,17 +21,22 @@ _MAX_BYTES = 64 << 20
 
 async def serve_status(path: Path, content: Callable[[], Awaitable[bytes]]) -> None:
     """Serve one client at a time, so that clients cannot pile up."""
-    loop = asyncio.get_running_loop()
     with await _listen(path) as listening:
         try:
             while True:
-                client, _ = await loop.sock_accept(listening)
-                with client, suppress(OSError):
-                    answer = await _answer(content)
-                    await asyncio.wait_for(loop.sock_sendall(client, answer), _SECONDS)
+                await _serve_next(listening, content)
         finally:
             with suppress(OSError):
                 path.unlink()
+
+
+async def _serve_next(listening: socket.socket, content: Callable[[], Awaitable[bytes]]) -> None:
+    """An answer may take a megabyte, which is freed as this returns."""
+    loop = asyncio.get_running_loop()
+    client, _ = await loop.sock_accept(listening)
+    with client, suppress(OSError):
+        answer = await _answer(content)
+        await asyncio.wait_for(loop.sock_sendall(client, answer), _SECONDS)
 
 
 async def _answer(content: Callable[[], Awaitable[bytes]]) -> bytes:
