@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 from grpclib.exceptions import GRPCError
@@ -162,9 +160,12 @@ async def test_a_bad_address_is_refused_at_the_start(node):
     assert "--http: '8891' is not an address" in node.log
 
 
-def test_without_an_endpoint_prometheus_is_not_imported():
-    program = (
-        "import sys, closeknit.cli.nri_policy, closeknit.agent.agent;"
-        "sys.exit('prometheus_client' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)
+async def test_prometheus_is_not_imported_before_the_first_scrape(node, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    web = Endpoint()
+    async with agent(node, {"cpuPolicy": POLICY}, f"--http={web.address}"):
+        await web.until("/healthz", 200)
+        await web.until("/readyz", 503)
+        assert "prometheus_client" not in node.log
+        await web.until("/metrics", 200)
+        assert "prometheus_client" in node.log

@@ -46,7 +46,6 @@ class Monitor:
             self._slot.replace({})
         elif address != self._address:
             # A daemon without an endpoint does not pay for these.
-            from closeknit.agent.monitoring.metrics import scrape
             from closeknit.daemon.http import parse_address
             from closeknit.daemon.probes import serve_probes
 
@@ -54,8 +53,14 @@ class Monitor:
             serve = partial(
                 serve_probes,
                 address,
-                metrics=lambda: scrape(self._version, self._parts()),
+                metrics=self._scrape,
                 not_ready=lambda: not_ready(self._parts().problems()),
             )
             self._slot.replace({"The HTTP server": serve})
         self._address = address
+
+    def _scrape(self) -> bytes:
+        # The chart always serves the probes, but only some clusters ask for the metrics.
+        from closeknit.agent.monitoring.metrics import scrape
+
+        return scrape(self._version, self._parts())
