@@ -18,9 +18,7 @@ SEED = int(os.environ.get("CLOSEKNIT_SOAK_SEED") or (random.randrange(10**6) if 
 # The kubelet may leave a pod alone for 90 s. After several kills of the API server, the controller
 # that makes claims has been seen to wait for over two minutes.
 RECOVERY_SECONDS = 300
-WARM_UP = {"KiB": 2048, "descriptors": 3, "threads": 3}
-# After a few hundred pods, pathlib makes CPython double its table of interned strings, once.
-GROWTH = WARM_UP | {"KiB": 2048 + 940}
+GROWTH = {"KiB": 2048, "descriptors": 3, "threads": 3}  # in the warm-up, and again after it
 
 
 class Soak:
@@ -115,5 +113,5 @@ def test_the_agent_outlasts_every_fault(lab, stage):
     assert stage.max_khz() == [ORIGINAL_KHZ] * len(CPUS)
     assert not [daemon.name for daemon in lab.daemons if "Traceback" in daemon.log()]
     print(f"{soak.rounds} rounds, {soak.pods.created} pods; the agent: {fresh}, {warm}, {worn}")
-    for before, after, limits in ((fresh, warm, WARM_UP), (warm, worn, GROWTH)):
-        assert all(after[what] - before[what] <= most for what, most in limits.items())
+    for before, after in ((fresh, warm), (warm, worn)):
+        assert all(after[what] - before[what] <= most for what, most in GROWTH.items())

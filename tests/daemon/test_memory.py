@@ -1,12 +1,18 @@
 import gc
+import os
 import platform
+import re
 import subprocess
 import sys
 import weakref
 
 import pytest
 
+from closeknit.agent.cpu.resource_files import ResourceFiles
 from closeknit.daemon.memory import trim
+from closeknit.dra.cdi import CdiFiles
+from closeknit.model.cdi import CdiDevice
+from closeknit.model.idset import IdSet
 
 
 class Connection:
@@ -30,13 +36,40 @@ def test_old_cycles_are_freed_once_the_heap_has_grown():
     assert (small(), large()) == (None, None)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these heaps")
-@pytest.mark.parametrize(("call", "heaps"), [("use_one_arena()", 1), ("pass", 2)])
+def test_no_name_of_a_container_or_a_claim_is_interned(tmp_path, monkeypatch):
+    interned = []
+    monkeypatch.setattr(sys, "intern", lambda name: interned.append(name) or name)
+    files, specs = ResourceFiles(tmp_path), CdiFiles(tmp_path, "a.b", create=False)
+    directory = files.create("unique")
+    files.update("unique", {"SHARED_CPUS": IdSet(1)})
+    files.write_now("unique")
+    specs.sync((), {"unique": [CdiDevice(kind="a.b/c", name="d", env={"A": "b"})]})
+    assert (len(os.listdir(tmp_path)), os.listdir(directory)) == (2, ["resources.sh"])
+    files.remove("unique")
+    files.write_now("unique")
+    specs.remove_claims()
+    assert not [name for name in interned if "unique" in name]
+    assert [one.name for one in tmp_path.rglob("*")] == ["containers"]
+
+
+only_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes only glibc")
+
+
+def malloc_stats(*statements):
+    first = "import ctypes, threading; from closeknit.daemon.memory import tune_malloc"
+    program = ";".join((first, *statements, "ctypes.CDLL(None).malloc_stats()"))
+    return subprocess.run([sys.executable, "-c", program], check=True, capture_output=True).stderr
+
+
+@only_glibc
+@pytest.mark.parametrize(("call", "is_in_heap"), [("tune_malloc()", False), ("pass", True)])
+def test_a_large_block_stays_out_of_the_heap_after_another_was_freed(call, is_in_heap):
+    stats = malloc_stats(call, "bytearray(21 << 20)", "kept = bytearray(20 << 20)")
+    assert (int(re.search(rb"system bytes += +(\d+)", stats)[1]) > 20 << 20) == is_in_heap
+
+
+@only_glibc
+@pytest.mark.parametrize(("call", "heaps"), [("tune_malloc()", 1), ("pass", 2)])
 def test_a_thread_gets_no_heap_of_its_own(call, heaps):
-    program = (
-        f"import ctypes, threading; from closeknit.daemon.memory import use_one_arena; {call};"
-        "thread = threading.Thread(target=bytearray, args=[9999]); thread.start(); thread.join();"
-        "ctypes.CDLL(None).malloc_stats()"
-    )
-    done = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
-    assert done.stderr.count(b"Arena ") == heaps
+    thread = "thread = threading.Thread(target=bytearray, args=[9999])"
+    assert malloc_stats(call, thread, "thread.start()", "thread.join()").count(b"Arena ") == heaps

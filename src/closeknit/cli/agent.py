@@ -152,11 +152,11 @@ def command(config: str | None, root: str, **options: Any) -> None:
     from closeknit.agent.agent_file import AgentFile
     from closeknit.agent.config import decode_agent_config
     from closeknit.daemon.logs import start_logging
-    from closeknit.daemon.memory import use_one_arena
+    from closeknit.daemon.memory import tune_malloc
     from closeknit.daemon.supervision import run_daemon
     from closeknit.samples.roots import open_root
 
-    use_one_arena()
+    tune_malloc()
     start_logging(options["verbosity"], as_json=options["log_format"] == "json")
     node = open_root(root)
     places = _options(node, options)

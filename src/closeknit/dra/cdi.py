@@ -86,10 +86,11 @@ class CdiFiles:
         if files and self._create:
             self._directory.mkdir(parents=True, exist_ok=True)
         for name, devices in files.items():
-            update_file(self._directory / name, encode_spec(devices))
+            update_file(f"{self._directory}/{name}", encode_spec(devices))
             self._written[name] = devices
 
     def _remove(self, names: Collection[str]) -> None:
         for name in names:
             self._written.pop(name, None)
-            (self._directory / name).unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                os.unlink(f"{self._directory}/{name}")

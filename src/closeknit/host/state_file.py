@@ -17,35 +17,43 @@ T = TypeVar("T")
 FileIdentity = tuple[int, int, int]
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o644, *, durable: bool = False) -> None:
-    """Replace a file atomically. With `durable`, it also survives a power cut after the call."""
+def replace_file(
+    path: Path | str, content: bytes, mode: int = 0o644, *, durable: bool = False
+) -> None:
+    """Replace a file atomically. With `durable`, it also survives a power cut after the call.
+
+    Give a path as text if it names a pod, a container or a claim. pathlib interns every name, and
+    Python's table of interned strings never shrinks.
+    """
+    parent, name = os.path.split(path)
     # A dot file with a suffix of its own, which neither NFD nor a CDI reader picks up.
-    draft = path.with_name(f".{path.name}.tmp")
+    draft = os.path.join(parent, f".{name}.tmp")
     try:
-        draft.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
         with open(draft, "xb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(content)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        draft.replace(path)
+        os.replace(draft, path)
     except BaseException:
         with suppress(OSError):
-            draft.unlink()
+            os.unlink(draft)
         raise
     if durable:
-        directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+        directory = os.open(parent or os.curdir, os.O_RDONLY | os.O_DIRECTORY)
         try:
             os.fsync(directory)
         finally:
             os.close(directory)
 
 
-def update_file(path: Path, content: bytes) -> bool:
+def update_file(path: Path | str, content: bytes) -> bool:
     """Write only if the content differs, so that watchers are not woken; say whether it did."""
-    with suppress(OSError):
-        if path.read_bytes() == content:
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read() == content:
             return False
     replace_file(path, content)
     return True

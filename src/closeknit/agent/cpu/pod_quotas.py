@@ -8,7 +8,6 @@ import asyncio
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from closeknit.agent.problems import PartWhy, Problem, Severity
 from closeknit.agent.store import Store
@@ -30,7 +29,7 @@ class PodQuotas:
     def __init__(self, store: Store, root: Root) -> None:
         self._store, self._root = store, root
         self._cgroups_paths: dict[str, str] = {}  # of any one container, by pod UID
-        self._originals: dict[Path, str] = {}  # the kubelet's values, by the file that was lifted
+        self._originals: dict[str, str] = {}  # the kubelet's values, by the file that was lifted
         self._error: str | None = None
         self._wake = asyncio.Event()
 
@@ -90,14 +89,15 @@ class PodQuotas:
         wanted, problem = {_quota_file(tree, one) for one in directories}, None
         for file in wanted | self._originals.keys():
             try:
-                value = file.read_text().strip()
+                with open(file) as stream:
+                    value = stream.read().strip()
                 is_lifted = value.partition(" ")[0] == unlimited
                 if file not in wanted:
                     original = self._originals.pop(file)
                     if is_lifted:  # or else the kubelet has written a newer value
-                        file.write_text(original)
+                        _set_quota(file, original)
                 elif not is_lifted:
-                    file.write_text(unlimited)
+                    _set_quota(file, unlimited)
                     self._originals[file] = value
             except FileNotFoundError:
                 self._originals.pop(file, None)
@@ -106,8 +106,14 @@ class PodQuotas:
         return problem
 
 
-def _quota_file(tree: CgroupTree, directory: str) -> Path:
-    return Path(tree.top.cpu + directory, "cpu.max" if tree.top.is_v2 else "cpu.cfs_quota_us")
+def _quota_file(tree: CgroupTree, directory: str) -> str:
+    name = "cpu.max" if tree.top.is_v2 else "cpu.cfs_quota_us"
+    return f"{tree.top.cpu}{directory}/{name}"
+
+
+def _set_quota(file: str, value: str) -> None:
+    with open(file, "w") as stream:
+        stream.write(value)
 
 
 def _pod_directory(pod_uid: str, cgroups_path: str) -> str | None:

@@ -115,13 +115,13 @@ class ResourceFiles:
         return failed
 
     def _apply(self, container: str) -> None:
-        directory = self._directory / container
-        if self._directory.is_symlink() or directory.is_symlink() or not directory.is_dir():
+        directory = f"{self._directory}/{container}"
+        if self._directory.is_symlink() or not _is_directory(directory):
             return  # it was started without the mount, or a new directory would not reach it
         if container not in self._wanted:
             shutil.rmtree(directory)
         elif (values := self._wanted.get(container)) is not None:
-            update_file(directory / NAME, _content(values))
+            update_file(f"{directory}/{NAME}", _content(values))
 
     def _make(self, directory: str) -> None:
         if os.path.islink(self._directory):
@@ -129,7 +129,7 @@ class ResourceFiles:
         try:
             os.mkdir(directory)
         except FileExistsError:
-            if not stat.S_ISDIR(os.lstat(directory).st_mode):
+            if not _is_directory(directory):
                 raise
         except FileNotFoundError:
             self._directory.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -144,6 +144,14 @@ class ResourceFiles:
         if action not in self._failing:
             self._failing.add(action)
             log.warning("Cannot write in %s (%s); %s.", self._directory, error.strerror, effect)
+
+
+def _is_directory(path: str) -> bool:
+    """A link to a directory is none."""
+    try:
+        return stat.S_ISDIR(os.lstat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def _content(values: Mapping[str, IdSet]) -> bytes:
