@@ -138,6 +138,9 @@ class _Policy:
     RunPodSandbox = StopPodSandbox = _ignore
 
 
+_READ_BYTES = 61  # so that a Synchronize is decoded while it arrives
+
+
 class _Runtime:
     """In place of the transport: it makes its next call when the last one is answered."""
 
@@ -145,15 +148,14 @@ class _Runtime:
         self.link, self.unanswered = Link(api.PLUGIN, api.RUNTIME), calls
         self._receiver = ttrpc.Receiver((api.PLUGIN.channel,))
         self.link.connection_made(self)
-        self._call()
 
-    def _call(self):
+    def call(self):
         if not self.unanswered:
             return self.link.connection_lost(None)
         body = ttrpc.request(self.unanswered[0])
         message = Message(api.PLUGIN.channel, len(self.unanswered), ttrpc.REQUEST, body)
         stream = io.BytesIO(ttrpc.frames(message))
-        while count := stream.readinto(self.link.get_buffer(-1)):
+        while count := stream.readinto(self.link.get_buffer(-1)[:_READ_BYTES]):
             self.link.buffer_updated(count)
         return None
 
@@ -161,7 +163,7 @@ class _Runtime:
         for message in self._receiver.feed(data):
             assert (message.stream, message.kind) == (len(self.unanswered), ttrpc.RESPONSE)
             del self.unanswered[0]
-            self._call()
+            self.call()
 
     def is_closing(self):
         return False
@@ -176,6 +178,7 @@ _BETWEEN_CALLS = b"\xfe\xfe"
 async def _converse(calls):
     runtime = _Runtime(calls)
     session = Session(runtime.link, _Policy(), RpcMetrics())
+    runtime.call()
     try:
         await session.run("closeknit", "90")
     except SynchronizeError as error:

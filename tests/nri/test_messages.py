@@ -25,7 +25,7 @@ from closeknit.model.runtime import (
     RuntimePod,
     SchedulingClass,
 )
-from closeknit.nri import replies
+from closeknit.nri import replies, wire
 from closeknit.nri.messages import SynchronizeBuffer
 from tests.nri.recorder import ids
 from tests.nri.wire import f
@@ -33,7 +33,8 @@ from tests.nri.wire import f
 
 def listed(container=b"", pod=b"", state=3):
     buffer = SynchronizeBuffer()
-    buffer.add(f(1, f(1, "p"), pod) + f(2, f(1, "c"), f(2, "p"), f(4, state), container))
+    payload = f(1, f(1, "p"), pod) + f(2, f(1, "c"), f(2, "p"), f(4, state), container)
+    buffer.add(wire.fields(memoryview(payload)))
     return buffer.take()
 
 

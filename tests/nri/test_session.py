@@ -1,6 +1,7 @@
 """The plugin against a runtime that is spelt out byte by byte, and misbehaves."""
 
 import asyncio
+import gc
 import struct
 from contextlib import asynccontextmanager
 
@@ -70,6 +71,34 @@ async def test_the_opening_with_configure_before_the_answer_to_register(tmp_path
         assert await peer.call("Synchronize", f(3, 1)) == f(2, f(2, 1))
         assert not plugin.synchronized
         assert await peer.call("Synchronize") == b""
+        assert plugin.synchronized
+
+
+def containers(count):
+    return b"".join(f(2, f(1, f"c{at}"), f(4, 3), f(8, "A=" + "a" * 999)) for at in range(count))
+
+
+async def test_a_piece_of_synchronize_may_say_early_that_more_will_come(tmp_path):
+    async with connected(tmp_path) as (plugin, accept):
+        peer = await accept()
+        await peer.receive()
+        assert await peer.call("Synchronize", f(3, 1) + containers(300)) == f(2, f(2, 1))
+        await peer.call("Synchronize", containers(300))
+        assert plugin.synchronized
+        await eventually(gc.isenabled)
+
+
+async def test_a_synchronize_that_breaks_while_it_arrives_is_tried_again(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(plugin_module, "_FAULT_PAUSE_SECONDS", 0)
+    async with connected(tmp_path) as (plugin, accept):
+        call = f(1, PLUGIN) + f(2, "Synchronize") + f(3, f(2, b"\xff") + containers(9))
+        (await accept()).writer.write(frame(1, message(9, 1, call))[:-1])
+        peer = await accept()
+        assert gc.isenabled()
+        assert "Synchronize failed, and will be tried again: DecodeError" in caplog.text
+        await peer.welcome()
         assert plugin.synchronized
 
 

@@ -33,6 +33,8 @@ class Link(asyncio.BufferedProtocol):
         self._streams = itertools.count(1, 2)
         self._is_writable, self._has_ended = asyncio.Event(), asyncio.Event()
         self._error: Exception | None = None
+        # By method. Such a call is decoded while it arrives, and is never in memory as a whole.
+        self.read_ahead: dict[str, ttrpc.TakeFields] = {}
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.WriteTransport, transport)
@@ -57,7 +59,9 @@ class Link(asyncio.BufferedProtocol):
         try:
             for message in self._receiver.feed(self._buffer[:nbytes]):
                 self._deliver(message)
-        except ProtocolError as error:
+            for method, take in self.read_ahead.items() if self._requests.empty() else ():
+                self._receiver.read_ahead(self._serves.channel, self._serves.name, method, take)
+        except Exception as error:  # `run` raises it
             self._error = error
             self._transport.abort()
 
@@ -122,7 +126,7 @@ class Link(asyncio.BufferedProtocol):
                 response.set_result(message.body)
 
     async def _serve(self, answer: Answer) -> None:
-        while True:  # no variable here, or it would keep the last request's megabytes
+        while True:  # no variable here, or it would keep the last request
             await self._respond(answer, *await self._requests.get())
             await asyncio.sleep(0)  # what was put off until after the reply precedes the next call
 

@@ -36,7 +36,6 @@ from closeknit.model.runtime import (
 from closeknit.nri import wire
 from closeknit.nri.api import State
 from closeknit.nri.proto import nri_pb2 as pb
-from closeknit.nri.ttrpc import Bytes
 
 MAX_LABELS = 256  # Kubernetes sets no limit, and each container keeps its pod's
 MAX_DEVICE_NAMES = 256
@@ -50,7 +49,7 @@ _OWN_NAME = OWN_LABEL[1].encode()
 _NO_LABELS: Mapping[str, str] = {}
 _ANY = -1  # as a device's number in a rule
 # cgroupfs has kubepods/burstable/podUID, systemd kubepods-burstable-podUID.slice.
-_QOS_LEVEL = re.compile(rb"[/-](burstable|besteffort)[/-]pod")
+_QOS_LEVEL = re.compile(rb"(burstable|besteffort)[/-]pod")
 _PAGE_SIZE = re.compile(rb"([1-9][0-9]{0,8})([KMGT]?)i?B")
 # NVIDIA's and AMD's runtimes, the SR-IOV plugin, and KubeVirt. No other variable is looked at.
 _NVIDIA_VARIABLE = b"NVIDIA_VISIBLE_DEVICES"
@@ -86,12 +85,11 @@ class SynchronizeBuffer:
     def __init__(self) -> None:
         self._pods: dict[str, RuntimePod] = {}
         self._containers: list[RuntimeContainer] = []
+        self._has_more = False
 
-    def add(self, payload: Bytes) -> bool:
-        """Add one piece, and return whether more are to come."""
-        more = False
+    def add(self, fields: Iterable[wire.Field]) -> None:
         # One at a time, since all pods and containers decoded together take megabytes.
-        for key, content in wire.fields(memoryview(payload)):
+        for key, content in fields:
             if key == _CONTAINERS:
                 message = pb.Container.FromString(bytes(content))
                 if message.state in _ALIVE:
@@ -102,8 +100,12 @@ class SynchronizeBuffer:
                 listed = pod(pb.Pod.FromString(bytes(content)))
                 self._pods[listed.id] = listed
             elif key == _MORE:
-                more = wire.number_in(content) != 0
-        return more
+                self._has_more = wire.number_in(content) != 0
+
+    def end_piece(self) -> bool:
+        """Return whether more pieces are to come."""
+        has_more, self._has_more = self._has_more, False
+        return has_more
 
     @property
     def sandboxes(self) -> frozenset[str]:
@@ -305,7 +307,7 @@ def _is_unrelated(key: bytes) -> bool:
 
 
 def _qos(cgroup_path: bytes) -> Qos:
-    if not (level := _QOS_LEVEL.search(b"/" + cgroup_path)):
+    if not (level := _QOS_LEVEL.search(cgroup_path)):
         return Qos.GUARANTEED
     return Qos.BURSTABLE if level[1] == b"burstable" else Qos.BEST_EFFORT
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import time
+from collections.abc import Iterable
 from itertools import islice
 
 from google.protobuf.message import DecodeError
@@ -13,7 +14,7 @@ from closeknit.daemon.waiting import wait
 from closeknit.model import wording
 from closeknit.model.errors import NotPlacedError
 from closeknit.model.runtime import RuntimeContainer, RuntimeView
-from closeknit.nri import api, messages, replies
+from closeknit.nri import api, messages, replies, wire
 from closeknit.nri.api import Event, NriHandler, Updates
 from closeknit.nri.link import Link
 from closeknit.nri.proto import nri_pb2 as pb
@@ -64,6 +65,7 @@ class Session:
         self.was_synchronized = asyncio.Event()
         self.guard = PushGuard()
         self.synchronized = False
+        link.read_ahead["Synchronize"] = self._read_ahead
 
     async def run(self, name: str, index: str) -> None:
         """Serve until an OSError, a SynchronizeError, or the StatusError of a refused name."""
@@ -78,6 +80,7 @@ class Session:
             self._rpc_metrics.disconnected()
         self.synchronized = False
         self._link.close()
+        gc.enable()
 
     async def _register(self, name: str, index: str) -> None:
         request = pb.RegisterRequest(name=name, index=index)
@@ -173,12 +176,21 @@ class Session:
             self._synchronize_deadline = time.monotonic() + self._synchronize_seconds
         return reply
 
+    def _read_ahead(self, fields: Iterable[wire.Field]) -> None:
+        if gc.isenabled():  # until the reply, it would only walk the new objects again and again
+            gc.disable()
+            # The rest of the call may never come.
+            asyncio.get_running_loop().call_later(REQUEST_SECONDS, gc.enable)
+        try:
+            self._buffer.add(fields)
+        except Exception as error:
+            raise SynchronizeError(repr(error)) from error
+
     async def Synchronize(self, payload: Bytes) -> bytes:
-        # This makes many objects and no cycles, which collections would walk again and again.
-        gc.disable()
-        (loop := asyncio.get_running_loop()).call_soon(gc.enable)
-        if self._buffer.add(payload):
+        self._buffer.add(wire.fields(memoryview(payload)))
+        if self._buffer.end_piece():
             return pb.SynchronizeResponse(more=True).SerializeToString()
+        (loop := asyncio.get_running_loop()).call_soon(gc.enable)
         name, _, version = self._runtime.partition(" ")
         view = RuntimeView(name, self._buffer.sandboxes, version_numbers(version.encode()))
         containers = self._buffer.take()

@@ -1,7 +1,8 @@
 """Unary ttrpc calls inside the frames of NRI's multiplexer. No I/O."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
@@ -11,6 +12,7 @@ from closeknit.nri import wire
 from closeknit.nri.proto import ttrpc_pb2 as pb
 
 Bytes: TypeAlias = bytes | memoryview
+TakeFields: TypeAlias = Callable[[Iterable[wire.Field]], None]
 
 REQUEST, RESPONSE = 1, 2
 MAX_BODY = 4 << 20
@@ -68,6 +70,31 @@ class Receiver:
                 while message := self._finished():
                     messages.append(message)
         return messages
+
+    def read_ahead(self, channel: int, service: str, method: str, take: TakeFields) -> None:
+        """If a call of this method is arriving, pass on the whole fields of its payload so far.
+
+        The message that `feed` returns in the end has only the rest of them.
+        """
+        if len(arrived := memoryview(self._unfinished[channel])) < _HEADER.size:
+            return
+        length, stream, kind, flags = _HEADER.unpack_from(arrived)
+        envelope = wire.Reader(body := arrived[_HEADER.size :])
+        names = {_SERVICE: service.encode(), _METHOD: method.encode()}
+        if kind != REQUEST or dict(islice(envelope, len(names))) != names:
+            return
+        try:
+            key, start, end = wire.bounds(body, envelope.at)
+        except DecodeError:
+            return
+        if key != _PAYLOAD or end <= len(body):
+            return
+        take(payload := wire.Reader(body[start:]))
+        if payload.at:
+            head = wire.head(pb.Request.PAYLOAD_FIELD_NUMBER, end - start - payload.at)
+            kept = b"".join((body[: envelope.at], head, payload.rest))
+            header = _HEADER.pack(length - len(body) + len(kept), stream, kind, flags)
+            self._unfinished[channel] = bytearray(header + kept)
 
     def _start_frame(self, data: memoryview) -> memoryview:
         missing = _FRAME.size - len(self._frame_header)
