@@ -147,6 +147,7 @@ class _Runtime:
     def __init__(self, calls):
         self.link, self.unanswered = Link(api.PLUGIN, api.RUNTIME), calls
         self._receiver = ttrpc.Receiver((api.PLUGIN.channel,))
+        self._is_closing = False
         self.link.connection_made(self)
 
     def call(self):
@@ -155,7 +156,8 @@ class _Runtime:
         body = ttrpc.request(self.unanswered[0])
         message = Message(api.PLUGIN.channel, len(self.unanswered), ttrpc.REQUEST, body)
         stream = io.BytesIO(ttrpc.frames(message))
-        while count := stream.readinto(self.link.get_buffer(-1)[:_READ_BYTES]):
+        buffer = self.link.get_buffer(-1)[:_READ_BYTES]
+        while not self._is_closing and (count := stream.readinto(buffer)):
             self.link.buffer_updated(count)
         return None
 
@@ -166,9 +168,11 @@ class _Runtime:
             self.call()
 
     def is_closing(self):
-        return False
+        return self._is_closing
 
-    abort = is_closing
+    def abort(self):
+        self._is_closing = True
+        self.link.connection_lost(None)
 
 
 _METHODS = ("Configure", "Synchronize", "StateChange", *api.Event.__members__, "Other")
