@@ -153,7 +153,8 @@ class Lab:
     def kubeconfig_for(self, namespace: str, account: str, directory: Path) -> Path:
         """Write one that logs in as this service account."""
         config = json.loads(self.kubectl("config", "view", "-o", "json"))
-        token = self.kubectl("create", "token", account, "-n", namespace).strip()
+        # Nothing renews this token, and the usual hour would end a soak.
+        token = self.kubectl("create", "token", account, "-n", namespace, "--duration=720h").strip()
         config["users"][0]["user"] = {"token": token}
         (directory / "kubeconfig").write_text(json.dumps(config))
         return directory / "kubeconfig"
