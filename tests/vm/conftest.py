@@ -29,6 +29,7 @@ def running_guest():
 @pytest.fixture
 def guest(running_guest):
     yield running_guest
-    print(running_guest.log()[-8000:])  # pytest shows this only for a test that failed
+    # pytest shows these only for a test that failed.
+    print(running_guest.log()[-8000:], running_guest.describe_agent())
     running_guest.delete_pods()
     running_guest.wait_until_fine()

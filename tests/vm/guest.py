@@ -135,6 +135,10 @@ class Guest:
     def log(self):
         return self.lab.kubectl("-n", NAMESPACE, "logs", "daemonset/closeknit-agent", "--tail=-1")
 
+    def describe_agent(self):
+        """Its last exit and its Events tell a crash from a probe that the guest has starved."""
+        return self.lab.kubectl("-n", NAMESPACE, "describe", "pods")
+
     def events(self, pod):
         uid = pod.get()["metadata"]["uid"]
         events = self.lab.get("events", "--field-selector", f"involvedObject.uid={uid}")["items"]
