@@ -67,6 +67,17 @@ def test_a_change_is_one_write_and_private(journal, directory, monkeypatch):
     assert (directory / form.NAME).stat().st_mode & 0o777 == 0o600
 
 
+def test_a_resync_is_in_the_file_before_the_rewrite(journal, directory):
+    """Or else a kill would leave later changes on top of the state before the resync."""
+    moved, later = placed("b", "8-9"), placed("d", "4-5")
+    journal.append([A, B, placed("gone", "6")], [])
+    journal.replace_all([placed("a"), moved, C])
+    assert on_disk(directory) == by_id(A, moved, C)
+    assert (directory / form.NAME).read_bytes().count(b'"id":"a"') == 1
+    journal.append([later], [])
+    assert on_disk(directory) == by_id(A, moved, C, later)
+
+
 def test_a_torn_end_does_not_spoil_the_next_change(journal, directory, caplog):
     journal.append([A, B], [])
     os.truncate(directory / form.NAME, (directory / form.NAME).stat().st_size - 9)

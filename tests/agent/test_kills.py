@@ -84,8 +84,8 @@ def test_the_journal_goes_from_each_whole_state_to_the_next(tmp_path):
         book.flush()
         book.append([c], ["a"])  # the same CPUs
         book.replace_all([c])
-        book.flush()
         book.append([b], ["c"])
+        book.flush()
 
     def look():
         successor = Journal(directory)

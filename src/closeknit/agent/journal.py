@@ -110,10 +110,19 @@ class Journal:
         self._work.set()
 
     def replace_all(self, records: Iterable[CpuAllocation]) -> None:
-        """Have `run` rewrite the file with only these records."""
+        """Record the placements that differ now, and have `run` rewrite the file with the rest.
+
+        A kill may come before that rewrite, and must not leave later changes on an outdated state.
+        """
         if not self._writable():
             return
-        by_id = {placed.container.id: placed for placed in records}
+        by_id, had = {placed.container.id: placed for placed in records}, self._records
+        moved = [
+            placed
+            for id_, placed in by_id.items()
+            if id_ not in had or had[id_].placement != placed.placement
+        ]
+        self.append(moved, [id_ for id_ in had if id_ not in by_id])
         with self._lock:
             self._records, self._stale = by_id, True
         self._work.set()
