@@ -48,7 +48,7 @@ async def running(work):
 @contextmanager
 def refusing(directory, code):
     """Yield the files and sockets that were refused in it. Modes would not stop root."""
-    refused, replace, bind = [], Path.replace, socket.socket.bind
+    refused, replace, bind = [], os.replace, socket.socket.bind
 
     def check(path):
         if Path(path).parent.resolve() == directory:
@@ -56,7 +56,7 @@ def refusing(directory, code):
             raise OSError(code, os.strerror(code))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Path, "replace", lambda draft, path: check(path) or replace(draft, path))
+        patch.setattr(os, "replace", lambda draft, path: check(path) or replace(draft, path))
         patch.setattr(socket.socket, "bind", lambda one, path: check(path) or bind(one, path))
         yield refused
 
