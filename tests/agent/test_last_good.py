@@ -20,7 +20,8 @@ def text(document):
 
 
 async def problems(node):
-    found = (await node.status()).problems
+    # The plugin of closeknit/cpus may register later than that of the GPUs.
+    found = [one for one in (await node.status()).problems if one.kind != "cpus_not_registered"]
     return [(one.kind, one.severity) for one in found if one.severity != "notice"]
 
 
