@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import yaml
 
 from closeknit.model.dra import API, CPU_DRIVER, GPU_DRIVER
 from closeknit.report.node_report import SETUP, decode_setup
@@ -15,29 +16,26 @@ from tests.cluster.harness.node import gpu
 from tests.cluster.harness.numa import numa_kubelet
 from tests.cluster.harness.pod import Pod, manifest
 from tests.cluster.harness.waiting import wait_for
+from tests.support.shared import REPOSITORY
 
 CLOSEKNIT = Path(sys.executable).with_name("closeknit")
 CRD = "deploy/chart/files/noderesourcetopologies.yaml"
 NIC, I915, MILLICORES = "lab.invalid/nic", "gpu.intel.com/i915", "gpu.intel.com/millicores"
-VERBS = ("filter", "preempt", "prioritize", "bind")
+MANUAL = REPOSITORY / "docs/scheduler.md"
 OURS = {"schedulerName": "closeknit"}
 
 
 @pytest.fixture
 def start_schedulers(lab, gates, tmp_path):
-    """Returns a function that starts the extender anew."""
+    """Runs kube-scheduler as the manual says. Returns a function that starts the extender anew."""
     lab.kubectl("apply", "-f", CRD)
     kubeconfig = lab.exec("sh", "-c", "echo $KUBECONFIG").strip()
-    extender = {"urlPrefix": "http://127.0.0.1:8892", "nodeCacheCapable": True, "weight": 1}
-    config = {
-        "apiVersion": "kubescheduler.config.k8s.io/v1",
-        "kind": "KubeSchedulerConfiguration",
-        "clientConnection": {"kubeconfig": kubeconfig},
-        "leaderElection": {"leaderElect": False},
-        "podMaxBackoffSeconds": 1,
-        "profiles": [OURS],
-        "extenders": [extender | {f"{verb}Verb": verb for verb in VERBS}],
-    }
+    section = MANUAL.read_text().partition("## Running it yourself")[2]
+    config = yaml.safe_load(section.split("```")[1].removeprefix("yaml"))
+    config |= {"clientConnection": {"kubeconfig": kubeconfig}, "podMaxBackoffSeconds": 1}
+    # An earlier test's kube-scheduler would hold the lease for another 15 seconds.
+    lease = config["leaderElection"]["resourceName"]
+    lab.kubectl("delete", "lease", lease, "--namespace=kube-system", "--ignore-not-found")
     (tmp_path / "scheduler.json").write_text(json.dumps(config))
     stock = ("kube-scheduler", "--secure-port=0", f"--config={tmp_path}/scheduler.json")
     stock += (f"--feature-gates={gates}",)
