@@ -113,10 +113,9 @@ class Invariants:
                 states = [one["state"] for one in status.get("containerStatuses", ())]
                 yield f"{about['name']} is on its way: {states or status.get('conditions')}"
             claims += has_claim and status["phase"] == "Running"
-        left = {
-            name: count - claims for name, count in OFFER.items()
-        }  # each has a share and a tile
-        if not left.items() <= (offered := self._lab.allocatable()).items():
+        offered = self._lab.allocatable()
+        # Each claim has a share and a tile.
+        if any(offered.get(name, 0) != count - claims for name, count in OFFER.items()):
             yield f"the node offers {offered}"
 
     def _differences(self, status: status_format.AgentStatus) -> Iterator[str]:
