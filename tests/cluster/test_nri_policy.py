@@ -7,11 +7,14 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import grpc
 import pytest
 
 from closeknit.cpupolicy import journal_format
+from closeknit.cri.proto import cri_pb2
 from closeknit.host.files.tree import Tree
 from closeknit.model.idset import CpuSet, NodeSet
+from closeknit.nri.wire import field
 from closeknit.samples.hardware import CpuLayout, PowerLayout, add_power
 from tests.cluster.harness.node import gpu
 from tests.cluster.harness.pod import manifest
@@ -101,6 +104,39 @@ def test_a_container_that_containerd_has_lost_track_of_is_reported(lab, start_po
     pod.delete()
     tasks = partial(lab.exec, "ctr", "-n", "k8s.io", "tasks", "list", "--quiet")
     wait_for("the end of the container", tasks, lambda ids: container_id not in ids, 60)
+
+
+def call_cri(lab, method, request):
+    socket = lab.outside("/run/containerd/containerd.sock")
+    with grpc.insecure_channel(f"unix:{socket}") as channel:
+        return channel.unary_unary(f"/runtime.v1.RuntimeService/{method}")(request, timeout=30)
+
+
+def test_a_container_that_never_started_is_released_after_its_sandbox(lab, start_policy, tmp_path):
+    def placed():
+        journal = tmp_path / "state" / journal_format.NAME
+        records = journal_format.decode(journal.read_bytes(), "")
+        return {one.container.name for one in records.values()}
+
+    policy, pod = start_policy(TWO_CPUS), lab.run_pod(BEST_EFFORT)
+    status = pod.status()["containerStatuses"][0]
+    listed = cri_pb2.ListResponse.FromString(call_cri(lab, "ListContainers", b"")).containers
+    (pod_id,) = (one.pod_id for one in listed if status["containerID"].endswith(one.id))
+    # A container's name, image and command, and its sandbox's name, by CRI's field numbers.
+    sandbox, name = field(1, pod_id.encode()), field(1, field(1, b"never"))
+    config = name + field(2, field(1, status["image"].encode())) + field(3, b"true")
+    kubelet = lab.outside("/run/kubelet.pid").read_text().strip()
+    lab.exec("sh", "-c", f"kill -STOP {kubelet}")  # as if it had ended between its two calls
+    try:
+        call_cri(lab, "CreateContainer", sandbox + field(2, config) + field(3, name))
+        assert "never" in placed()
+        policy.stop()
+        call_cri(lab, "StopPodSandbox", sandbox)
+        start_policy(TWO_CPUS)
+        assert "never" in placed()
+        wait_for("its release", placed, lambda names: "never" not in names, 60)
+    finally:
+        lab.exec("sh", "-c", f"kill -CONT {kubelet}")
 
 
 def test_an_exclusive_cpu_outlasts_a_kill_and_a_containerd_restart(lab, start_policy):

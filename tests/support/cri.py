@@ -20,6 +20,7 @@ class FakeCri:
         self.settings = "{}"  # as containerd tells them
         self.exited = set()  # containers that are in no list, but have a status
         self.lost = set()  # containers whose state is unknown
+        self.stopped_sandboxes = set()
         self.after_event = None  # awaited once, between the NRI event and the answer
 
     @asynccontextmanager
@@ -27,6 +28,7 @@ class FakeCri:
         socket.parent.mkdir(parents=True, exist_ok=True)
         routes = calls.LIST.answered_by(self._list) | calls.STATUS.answered_by(self._status)
         routes |= calls.RUNTIME_STATUS.answered_by(self._runtime_status)
+        routes |= calls.LIST_SANDBOXES.answered_by(self._list_sandboxes)
         listener = Listener(socket, routes | calls.UPDATE.answered_by(self._update))
         await listener.listen()
         try:
@@ -58,6 +60,10 @@ class FakeCri:
                     id=one.id, pod_id=one.pod.id, created_at=one.created_at, labels=labels
                 )
         return reply
+
+    async def _list_sandboxes(self, request):
+        assert request.filter.state.state == calls.SANDBOX_NOTREADY
+        return pb.SandboxListResponse(items=[pb.Sandbox(id=id_) for id_ in self.stopped_sandboxes])
 
     async def _status(self, request):
         one = self._find(request.container_id)

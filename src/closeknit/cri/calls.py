@@ -15,9 +15,13 @@ from closeknit.model.idset import IdSet
 from closeknit.model.runtime import Cgroup, Pinning
 
 CREATED, RUNNING, UNKNOWN = 0, 1, 3
+SANDBOX_NOTREADY = 1
 
 _SERVICE = "/runtime.v1.RuntimeService"
 LIST = rpc.Method(f"{_SERVICE}/ListContainers", pb.ListRequest, pb.ListResponse)
+LIST_SANDBOXES = rpc.Method(
+    f"{_SERVICE}/ListPodSandbox", pb.SandboxListRequest, pb.SandboxListResponse
+)
 STATUS = rpc.Method(f"{_SERVICE}/ContainerStatus", pb.StatusRequest, pb.StatusResponse)
 RUNTIME_STATUS = rpc.Method(f"{_SERVICE}/Status", pb.RuntimeStatusRequest, pb.RuntimeStatusResponse)
 UPDATE = rpc.Method(f"{_SERVICE}/UpdateContainerResources", pb.UpdateRequest, pb.Empty)
@@ -61,6 +65,11 @@ async def ListContainers(sockets: Sequence[Path], state: int) -> list[ListedCont
         )
         for one in (await _list(sockets, state)).containers
     ]
+
+
+async def ListPodSandbox(sockets: Sequence[Path], state: int) -> set[str]:
+    request = pb.SandboxListRequest(filter=pb.SandboxFilter(state=pb.StateFilter(state=state)))
+    return {one.id for one in (await _call(sockets, LIST_SANDBOXES, request)).items}
 
 
 async def ContainerStatus(sockets: Sequence[Path], container_id: str) -> ContainerResources:

@@ -56,6 +56,12 @@ class CriClient:
 
         return await calls.ListContainers(sockets, calls.UNKNOWN)
 
+    async def stopped_sandboxes(self) -> set[str]:
+        sockets = self._present()
+        from closeknit.cri import calls
+
+        return await calls.ListPodSandbox(sockets, calls.SANDBOX_NOTREADY)
+
     async def resources(self, container_id: str) -> ContainerResources:
         sockets = self._present()
         from closeknit.cri import calls

@@ -199,6 +199,20 @@ async def test_a_container_that_exited_unannounced_waits_for_its_restart(node):
         assert (node.part.plugin.connections, node.problems()) == (1, {})
 
 
+@pytest.mark.parametrize("started", [False, True])
+async def test_a_container_whose_sandbox_stopped_unannounced_is_released(node, started):
+    async with node.running():
+        for name in ("a", "starting"):
+            await node.run(name, "G", 2)
+        containers = node.runtime.containers
+        containers["starting"] = replace(containers["starting"], started=False)
+        containers["a"] = replace(containers["a"], started=started)
+        node.cri.exited |= {"a"} if started else set()
+        node.cri.stopped_sandboxes.add(containers["a"].pod.id)
+        await eventually(lambda: node.store.node.cpus.placed.keys() == {"starting"})
+        assert (node.part.plugin.connections, node.problems()) == (1, {})
+
+
 async def test_without_cri_a_pod_that_has_left_the_list_shows_a_lost_event(node):
     pods = {"a": Pod(name="a", uid="a", containers=())}
     async with node.running(cri=False):

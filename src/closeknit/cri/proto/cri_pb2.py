@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63loseknit/cri/proto/cri.proto\x12\rcloseknit.cri\"\x07\n\x05\x45mpty\"\x1c\n\x0bStateFilter\x12\r\n\x05state\x18\x01 \x01(\x05\"<\n\x0f\x43ontainerFilter\x12)\n\x05state\x18\x02 \x01(\x0b\x32\x1a.closeknit.cri.StateFilter\"=\n\x0bListRequest\x12.\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x1e.closeknit.cri.ContainerFilter\"\xaf\x01\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pod_id\x18\x02 \x01(\t\x12\r\n\x05state\x18\x06 \x01(\x05\x12\x12\n\ncreated_at\x18\x07 \x01(\x03\x12\x34\n\x06labels\x18\x08 \x03(\x0b\x32$.closeknit.cri.Container.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"<\n\x0cListResponse\x12,\n\ncontainers\x18\x01 \x03(\x0b\x32\x18.closeknit.cri.Container\"q\n\x0eLinuxResources\x12\x0e\n\x06period\x18\x01 \x01(\x03\x12\r\n\x05quota\x18\x02 \x01(\x03\x12\x0e\n\x06shares\x18\x03 \x01(\x03\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x03\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\"9\n\tResources\x12,\n\x05linux\x18\x01 \x01(\x0b\x32\x1d.closeknit.cri.LinuxResources\"%\n\rStatusRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\"5\n\x06Status\x12+\n\tresources\x18\x10 \x01(\x0b\x32\x18.closeknit.cri.Resources\"7\n\x0eStatusResponse\x12%\n\x06status\x18\x01 \x01(\x0b\x32\x15.closeknit.cri.Status\"\'\n\x14RuntimeStatusRequest\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"\x82\x01\n\x15RuntimeStatusResponse\x12<\n\x04info\x18\x02 \x03(\x0b\x32..closeknit.cri.RuntimeStatusResponse.InfoEntry\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\rUpdateRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12,\n\x05linux\x18\x02 \x01(\x0b\x32\x1d.closeknit.cri.LinuxResourcesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63loseknit/cri/proto/cri.proto\x12\rcloseknit.cri\"\x07\n\x05\x45mpty\"\x1c\n\x0bStateFilter\x12\r\n\x05state\x18\x01 \x01(\x05\"<\n\x0f\x43ontainerFilter\x12)\n\x05state\x18\x02 \x01(\x0b\x32\x1a.closeknit.cri.StateFilter\"=\n\x0bListRequest\x12.\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x1e.closeknit.cri.ContainerFilter\"\xaf\x01\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pod_id\x18\x02 \x01(\t\x12\r\n\x05state\x18\x06 \x01(\x05\x12\x12\n\ncreated_at\x18\x07 \x01(\x03\x12\x34\n\x06labels\x18\x08 \x03(\x0b\x32$.closeknit.cri.Container.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"<\n\x0cListResponse\x12,\n\ncontainers\x18\x01 \x03(\x0b\x32\x18.closeknit.cri.Container\":\n\rSandboxFilter\x12)\n\x05state\x18\x02 \x01(\x0b\x32\x1a.closeknit.cri.StateFilter\"B\n\x12SandboxListRequest\x12,\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x1c.closeknit.cri.SandboxFilter\"\x15\n\x07Sandbox\x12\n\n\x02id\x18\x01 \x01(\t\"<\n\x13SandboxListResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.closeknit.cri.Sandbox\"q\n\x0eLinuxResources\x12\x0e\n\x06period\x18\x01 \x01(\x03\x12\r\n\x05quota\x18\x02 \x01(\x03\x12\x0e\n\x06shares\x18\x03 \x01(\x03\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x03\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\"9\n\tResources\x12,\n\x05linux\x18\x01 \x01(\x0b\x32\x1d.closeknit.cri.LinuxResources\"%\n\rStatusRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\"5\n\x06Status\x12+\n\tresources\x18\x10 \x01(\x0b\x32\x18.closeknit.cri.Resources\"7\n\x0eStatusResponse\x12%\n\x06status\x18\x01 \x01(\x0b\x32\x15.closeknit.cri.Status\"\'\n\x14RuntimeStatusRequest\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"\x82\x01\n\x15RuntimeStatusResponse\x12<\n\x04info\x18\x02 \x03(\x0b\x32..closeknit.cri.RuntimeStatusResponse.InfoEntry\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\rUpdateRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12,\n\x05linux\x18\x02 \x01(\x0b\x32\x1d.closeknit.cri.LinuxResourcesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,22 +49,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONTAINER_LABELSENTRY']._serialized_end=388
   _globals['_LISTRESPONSE']._serialized_start=390
   _globals['_LISTRESPONSE']._serialized_end=450
-  _globals['_LINUXRESOURCES']._serialized_start=452
-  _globals['_LINUXRESOURCES']._serialized_end=565
-  _globals['_RESOURCES']._serialized_start=567
-  _globals['_RESOURCES']._serialized_end=624
-  _globals['_STATUSREQUEST']._serialized_start=626
-  _globals['_STATUSREQUEST']._serialized_end=663
-  _globals['_STATUS']._serialized_start=665
-  _globals['_STATUS']._serialized_end=718
-  _globals['_STATUSRESPONSE']._serialized_start=720
-  _globals['_STATUSRESPONSE']._serialized_end=775
-  _globals['_RUNTIMESTATUSREQUEST']._serialized_start=777
-  _globals['_RUNTIMESTATUSREQUEST']._serialized_end=816
-  _globals['_RUNTIMESTATUSRESPONSE']._serialized_start=819
-  _globals['_RUNTIMESTATUSRESPONSE']._serialized_end=949
-  _globals['_RUNTIMESTATUSRESPONSE_INFOENTRY']._serialized_start=906
-  _globals['_RUNTIMESTATUSRESPONSE_INFOENTRY']._serialized_end=949
-  _globals['_UPDATEREQUEST']._serialized_start=951
-  _globals['_UPDATEREQUEST']._serialized_end=1034
+  _globals['_SANDBOXFILTER']._serialized_start=452
+  _globals['_SANDBOXFILTER']._serialized_end=510
+  _globals['_SANDBOXLISTREQUEST']._serialized_start=512
+  _globals['_SANDBOXLISTREQUEST']._serialized_end=578
+  _globals['_SANDBOX']._serialized_start=580
+  _globals['_SANDBOX']._serialized_end=601
+  _globals['_SANDBOXLISTRESPONSE']._serialized_start=603
+  _globals['_SANDBOXLISTRESPONSE']._serialized_end=663
+  _globals['_LINUXRESOURCES']._serialized_start=665
+  _globals['_LINUXRESOURCES']._serialized_end=778
+  _globals['_RESOURCES']._serialized_start=780
+  _globals['_RESOURCES']._serialized_end=837
+  _globals['_STATUSREQUEST']._serialized_start=839
+  _globals['_STATUSREQUEST']._serialized_end=876
+  _globals['_STATUS']._serialized_start=878
+  _globals['_STATUS']._serialized_end=931
+  _globals['_STATUSRESPONSE']._serialized_start=933
+  _globals['_STATUSRESPONSE']._serialized_end=988
+  _globals['_RUNTIMESTATUSREQUEST']._serialized_start=990
+  _globals['_RUNTIMESTATUSREQUEST']._serialized_end=1029
+  _globals['_RUNTIMESTATUSRESPONSE']._serialized_start=1032
+  _globals['_RUNTIMESTATUSRESPONSE']._serialized_end=1162
+  _globals['_RUNTIMESTATUSRESPONSE_INFOENTRY']._serialized_start=1119
+  _globals['_RUNTIMESTATUSRESPONSE_INFOENTRY']._serialized_end=1162
+  _globals['_UPDATEREQUEST']._serialized_start=1164
+  _globals['_UPDATEREQUEST']._serialized_end=1247
 # @@protoc_insertion_point(module_scope)
