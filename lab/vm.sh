@@ -138,6 +138,7 @@ await() {
   shift
   until ("$@") </dev/null &>/dev/null; do
     qemu_pid >/dev/null || die "QEMU ended; see $VM/console.log"
+    ! grep -q 'Kernel panic' "$VM/console.log" || die "the guest's kernel panicked; see $VM/console.log"
     [ $SECONDS -lt $deadline ] || die "timed out waiting for $what; see $VM/console.log"
     sleep 2
   done

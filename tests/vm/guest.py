@@ -13,6 +13,7 @@ from tests.support.shared import REPOSITORY
 
 PATIENCE = 400  # seconds: the guest is emulated
 NODE_CPUS = CpuSet.parse("0-3"), CpuSet.parse("4-7")
+BOOT_TRIES = 5  # under QEMU 7.2, the emulator or the kernel often crashes in the first seconds
 ISOLATED = CpuSet.parse("7")
 GPUS = "0000:41:00.0", "0000:81:00.0"  # by NUMA node
 I915 = "gpu.intel.com/i915"
@@ -76,10 +77,13 @@ class Guest:
             *("-device", "nvme-ns,drive=nvme"),
         )
         command = "env", f"VM_APPEND=isolcpus={ISOLATED}", "lab/vm.sh", "up", *nvme
-        try:
-            run(*command)
-        except LabError:  # QEMU 7.2 sometimes crashes before the kernel's first line
-            run(*command)
+        for tries_left in reversed(range(BOOT_TRIES)):
+            try:
+                run(*command)
+                break
+            except LabError:
+                if not tries_left:
+                    raise
         # The kernel patches its code as the first quota comes or the last goes, and QEMU can trip.
         self.sh("systemd-run --unit=quota --property=CPUQuota=100% sleep infinity")
 
