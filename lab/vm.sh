@@ -12,7 +12,7 @@ usage: vm.sh VERB [ARGS]
   monitor CMD      give QEMU's monitor one command, such as 'device_add bochs-display,bus=node0-1'
   reboot           restart the guest, keeping its disk, and wait until the node is Ready
   down             end the guest and drop its disk; its console stays in CACHE/vm/console.log
-VM_ACCEL=tcg (or kvm)   VM_CORES=2 (a socket)   VM_APPEND=kernel arguments   VM_TIMEOUT=900 (a step)
+VM_ACCEL=tcg,thread=single (or kvm)   VM_CORES=2 (a socket)   VM_APPEND=kernel arguments   VM_TIMEOUT=900 (a step)
 END
   exit 2
 }
@@ -128,7 +128,7 @@ kubectl() { "$LAB" exec kubectl "$@"; }
 enter() {
   local pid
   pid=$(qemu_pid) || die "not up"
-  nsenter -t "$pid" -n ssh -F none -i "$VM/key" -o BatchMode=yes -o LogLevel=error -o ConnectTimeout=30 \
+  nsenter -t "$pid" -n ssh -F none -i "$VM/key" -o BatchMode=yes -o LogLevel=error -o ConnectTimeout=30 -o ServerAliveInterval=40 \
     -o ControlMaster=auto -o "ControlPath=$RUN/ssh" -o ControlPersist=600 \
     -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null root@$NODE_IP "${*@Q}"
 }
@@ -152,7 +152,8 @@ node_ready() {  # in this boot, and with no taints
 up() {
   [ -e "$VM/.done" ] || die "run 'install' first"
   ! qemu_pid >/dev/null || die "already up"
-  local accel=${VM_ACCEL:-tcg} cpu=Nehalem n slot machine=()
+  # With a thread for each CPU, QEMU 7.2 can run stale code while the kernel patches itself.
+  local accel=${VM_ACCEL:-tcg,thread=single} cpu=Nehalem n slot machine=()
   if [ "$accel" = kvm ]; then cpu=host,topoext=on; fi
   for n in 0 1; do  # each socket: memory, a PCI root with four ports, and a GPU in the first
     machine+=(-object "memory-backend-ram,id=mem$n,size=2G" -numa "node,nodeid=$n,memdev=mem$n"

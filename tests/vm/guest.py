@@ -13,7 +13,7 @@ from tests.support.shared import REPOSITORY
 
 PATIENCE = 400  # seconds: the guest is emulated
 NODE_CPUS = CpuSet.parse("0-3"), CpuSet.parse("4-7")
-BOOT_TRIES = 5  # under QEMU 7.2, the emulator or the kernel often crashes in the first seconds
+BOOT_TRIES = 5  # under QEMU 7.2, the emulator or the kernel can crash in the first seconds
 ISOLATED = CpuSet.parse("7")
 GPUS = "0000:41:00.0", "0000:81:00.0"  # by NUMA node
 I915 = "gpu.intel.com/i915"
