@@ -110,9 +110,9 @@ class Journal:
         self._work.set()
 
     def replace_all(self, records: Iterable[CpuAllocation]) -> None:
-        """Record the placements that differ now, and have `run` rewrite the file with the rest.
+        """Have `run` rewrite the file with only these records.
 
-        A kill may come before that rewrite, and must not leave later changes on an outdated state.
+        Changed placements are appended at once, since a kill may come before that rewrite.
         """
         if not self._writable():
             return

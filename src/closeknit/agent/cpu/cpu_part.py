@@ -117,7 +117,7 @@ class CpuPart:
             on_unknown=self.notice_unknown,
             on_running=self.verifier.started,
             on_ended=self.handler.stopped,
-            on_ended_for_good=self.handler.RemoveContainer,
+            release=self.handler.RemoveContainer,
         )
         store.open_cpus(new_policy(layout), self._journal)
         store.subscribe(self.applier.apply)

@@ -42,11 +42,11 @@ class ContainerVerifier:
         on_unknown: Callable[[str], None],
         on_running: Callable[[str], None],
         on_ended: Callable[[str], None],
-        on_ended_for_good: Callable[[str], None],
+        release: Callable[[str], None],
     ) -> None:
         self._store, self._cri, self._plugin, self._stopped = store, cri, plugin, stopped
         self._on_unknown, self._on_running, self._on_ended = on_unknown, on_running, on_ended
-        self._on_ended_for_good = on_ended_for_good
+        self._release = release
         self.pods = pods
         self._differing: dict[str, Problem] = {}
         self._times_seen: dict[str, int] = {}  # by ID: how many lists in a row have differed
@@ -75,12 +75,12 @@ class ContainerVerifier:
     async def _check_runtime(self) -> None:
         before = self._placed()
         running = await self._cri.running_ids()
-        for_good: set[str] = set()
+        in_stopped_sandbox: set[str] = set()
         if gone := before.keys() - running:
             # A container that never started stays in the runtime after its sandbox has stopped.
             sandboxes = await self._cri.stopped_sandboxes()
-            for_good = {id_ for id_ in gone if before[id_].pod_id in sandboxes}
-            gone -= {one.id for one in await self._cri.starting_containers()} - for_good
+            in_stopped_sandbox = {id_ for id_ in gone if before[id_].pod_id in sandboxes}
+            gone -= {one.id for one in await self._cri.starting_containers()} - in_stopped_sandbox
         # A busy runtime tells of a stop long before it ceases to list the container as running.
         unknown = (running - before.keys()).difference(self._stopped)
         listed = await self._cri.running_containers() if unknown else []
@@ -100,7 +100,7 @@ class ContainerVerifier:
             if container_id in unknown:
                 self._on_unknown(container_id)
             else:
-                await self._end(container_id, container_id in for_good)
+                await self._end(container_id, container_id in in_stopped_sandbox)
 
     async def _check_lost(self) -> None:
         """Wait for a second list, since the kubelet usually stops such a container at once."""
@@ -108,7 +108,7 @@ class ContainerVerifier:
         self._lost = [one for one in listed if one.id in self._last_lost]
         self._last_lost = {one.id for one in listed}
 
-    async def _end(self, container_id: str, is_for_good: bool) -> None:
+    async def _end(self, container_id: str, is_sandbox_stopped: bool) -> None:
         """If the runtime has no record of the container, its pod may be gone too."""
         try:
             await self._cri.resources(container_id)
@@ -117,7 +117,7 @@ class ContainerVerifier:
         else:
             subject = self._differing.pop(container_id).subject
             log.warning("%s has ended, and the runtime did not say so.", subject)
-            (self._on_ended_for_good if is_for_good else self._on_ended)(container_id)
+            (self._release if is_sandbox_stopped else self._on_ended)(container_id)
 
     def _check_pods(self) -> None:
         """Without CRI, a container that outlasts its pod is the one sign of a lost event.
