@@ -126,11 +126,34 @@ def synchronize(
     running: Sequence[Container],
     found: Mapping[str, Pinning],
     remembered: Mapping[str, CpuAllocation],
+    unstarted: Collection[str] = (),
 ) -> tuple[NodeState, Resync]:
-    """Answer Synchronize: start over from the containers that run. See `CpuPolicy.resync`."""
-    outcome = _resync(node, running, found, remembered)
+    """Answer Synchronize: start over from the containers that run. See `CpuPolicy.resync`.
+
+    An `unstarted` container may be a leftover of a pod that has gone, whose CPUs have since passed
+    to others. So its cpuset is believed only if that takes nothing from them.
+    """
+    outcome, postponed = _resync(node, running, found, remembered), {}
+    if unstarted:
+        unknown = {
+            one.id: one for one in running if one.id in unstarted and one.id not in remembered
+        }
+        others = [one for one in running if one.id not in unknown]
+        believed = {id_: pinning for id_, pinning in found.items() if id_ not in unstarted}
+        without = _resync(node, others, believed, remembered)
+        if _takes_cpus(without.policy.state, outcome.policy.state):
+            outcome, postponed = without, unknown
     policy = _renew(outcome.policy, node.reservations.values())
-    return _rebuilt(replace(node, synchronized=True), policy), outcome
+    node = _rebuilt(replace(node, synchronized=True), policy)
+    for container in postponed.values():
+        node, _ = add_running(node, container)
+    return node, outcome
+
+
+def _takes_cpus(before: CpuState, after: CpuState) -> bool:
+    """Whether a container or a balloon has lost a CPU of its own."""
+    kept = {id_: one.placement.exclusive.bits for id_, one in after.placed.items()}
+    return any(one.placement.exclusive.bits & ~kept.get(i, 0) for i, one in before.placed.items())
 
 
 def add_running(node: NodeState, container: Container) -> tuple[NodeState, Resync | None]:

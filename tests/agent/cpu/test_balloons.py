@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.cli import closeknit_json
 from tests.support.policy_node import PolicyNode
 
@@ -58,3 +60,23 @@ async def test_plan_starts_from_the_balloons_in_the_journal(tmp_path):
     plan = closeknit_json("plan", tmp_path / "pod.json", "--config", node.config, *places)
     [container] = plan["pods"][0]["containers"]
     assert (container["pool"], container["cpus"]) == ("own[0]", list(own))
+
+
+@pytest.mark.parametrize("has_state", [True, False])
+@pytest.mark.parametrize(("old", "new"), [(2, 4), (4, 4), (6, 4)])
+async def test_a_leftover_that_never_started_changes_no_balloon(tmp_path, old, new, has_state):
+    node = PolicyNode(tmp_path)
+    configure(node, OWN)
+    async with node.runtime:
+        async with node.plugin():
+            await node.run("own-old", "G", old, start=False)
+            leftover = node.runtime.containers["own-old"]
+            await node.runtime.vanish("own-old")
+            own = await node.run("own-new", "G", new)
+            assert own & leftover.cpus
+        node.runtime.pods["own-old"], node.runtime.containers["own-old"] = leftover.pod, leftover
+        if not has_state:
+            (node.state / "placements.journal").unlink()
+        async with node.plugin():
+            assert node.cpus("own-new") == own
+            assert not node.cpus("own-old") & own

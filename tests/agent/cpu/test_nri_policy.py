@@ -5,6 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from closeknit.cpupolicy import journal_format
 from closeknit.demo.runtime import RefusedError
 from closeknit.model.idset import CpuSet
 from tests.support.cli import closeknit, closeknit_json
@@ -155,6 +156,42 @@ async def test_an_instance_that_runs_outranks_one_that_never_started(node, creat
             own = await node.run("a", "G", 2)
             assert node.cpus("x")
             assert not node.cpus("x") & own
+
+
+@pytest.mark.parametrize("restart", ["runtime", "plugin", "plugin without state"])
+@pytest.mark.parametrize(("old", "new"), [(1, 1.5), (40, 40)])
+async def test_a_leftover_that_never_started_takes_no_cpu_from_what_runs(node, old, new, restart):
+    """The runtime lists it after its pod has gone, with the CPUs that it was created with."""
+    async with node.runtime:
+        async with node.plugin():
+            await node.run("old", "G", old, start=False)
+            leftover = node.runtime.containers["old"]
+            await node.runtime.vanish("old")
+            assert await node.run("new", "G", new) & leftover.cpus
+            journal = node.state / journal_format.NAME
+            own = journal_format.decode(journal.read_bytes(), "")["new"].placement.exclusive
+            node.runtime.pods["old"] = leftover.pod
+            node.runtime.containers = {"old": leftover, **node.runtime.containers}
+            if restart == "runtime":
+                await node.runtime.restart()
+                await node.runtime.until_synchronized()
+                assert own <= node.cpus("new") - node.cpus("old")
+                return
+        if restart == "plugin without state":
+            journal.unlink()
+        async with node.plugin():
+            assert own <= node.cpus("new") - node.cpus("old")
+
+
+async def test_a_container_that_is_about_to_start_keeps_its_cpus_without_a_record(node):
+    async with node.runtime:
+        async with node.plugin():
+            await node.run("gone", "G", 2), await node.run("a", "G", 2), await node.run("x")
+            own = await node.run("b", "G", 2, start=False)
+            await node.runtime.vanish("gone")
+        (node.state / "placements.journal").unlink()
+        async with node.plugin():
+            assert node.cpus("b") == own
 
 
 async def test_it_places_even_if_it_cannot_write_its_state(node):

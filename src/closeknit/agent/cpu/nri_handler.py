@@ -86,7 +86,9 @@ class PolicyHandler:
         running, found = self._reader.running(latest_instances(containers), view)
         kept = self._exits.restore(running, remembered, view.sandboxes)
         running += [placed.container for placed in kept.values()]
-        node, outcome = allocator.synchronize(store.node, running, found, {**remembered, **kept})
+        node, outcome = allocator.synchronize(
+            store.node, running, found, {**remembered, **kept}, unstarted_ids(containers)
+        )
         for one in _with_new_devices(node.cpus, remembered):
             node = allocator.follow_devices(node, one, may_move=False)
         store.commit_resync(node)
@@ -311,6 +313,10 @@ def latest_instances(containers: Sequence[RuntimeContainer]) -> list[RuntimeCont
         if key not in latest or one.started == latest[key].started:
             latest[key] = one
     return list(latest.values())
+
+
+def unstarted_ids(containers: Sequence[RuntimeContainer]) -> set[str]:
+    return {one.id for one in containers if not one.started}
 
 
 def _refusal(verb: str, container: Container, error: NotPlacedError) -> NotPlacedError:

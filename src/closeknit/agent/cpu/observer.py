@@ -16,7 +16,7 @@ from closeknit.agent.cpu.container_reader import ContainerReader
 from closeknit.agent.cpu.cpu_part import PolicyOptions
 from closeknit.agent.cpu.exits import ListPods
 from closeknit.agent.cpu.machine_watch import MachineWatch
-from closeknit.agent.cpu.nri_handler import latest_instances
+from closeknit.agent.cpu.nri_handler import latest_instances, unstarted_ids
 from closeknit.agent.cpu.pod_devices import PodDevices
 from closeknit.agent.cpu.update_transport import until_quiet
 from closeknit.agent.monitoring.status_format import Observation
@@ -150,7 +150,9 @@ class Observer:
         self._machine.check_cpus()
         shadow, earlier = self._shadow, self._seen
         running, found = self._reader.running(latest_instances(containers), view)
-        node, outcome = allocator.synchronize(shadow.node, running, found, shadow.remembered)
+        node, outcome = allocator.synchronize(
+            shadow.node, running, found, shadow.remembered, unstarted_ids(containers)
+        )
         shadow.commit_resync(node)
         self._seen = {one.id: earlier.get(one.id) or _first_seen(one) for one in containers}
         for container_id, cause in outcome.unplaced.items():
