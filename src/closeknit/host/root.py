@@ -32,4 +32,10 @@ class Root:
 
     def locate(self, path: str) -> Path | None:
         """Return where a path of the node is for this process; None if the root is in memory."""
-        return Directory(Path(self.name), self._moved).locate(path) if self.on_disk else None
+        return Path(text) if (text := self.locate_as_text(path)) else None
+
+    def locate_as_text(self, path: str) -> str | None:
+        """For polls: pathlib interns the names anew each time, until Python's table doubles."""
+        if not self.on_disk:
+            return None
+        return Directory(Path(self.name), self._moved).locate_as_text(path)

@@ -1,12 +1,11 @@
 import errno
 import os
-from pathlib import Path
 
 import pytest
 
 from closeknit.gpu.health import kernel
 
-NULL = Path(os.devnull)
+NULL = os.devnull
 
 
 @pytest.mark.parametrize(
@@ -28,7 +27,7 @@ def test_only_the_drivers_own_refusal_counts(monkeypatch, driver, request_code, 
         if error:
             raise OSError(error, "")
 
-    monkeypatch.setattr(kernel, "_DRM_MAJOR", os.major(NULL.stat().st_rdev))
+    monkeypatch.setattr(kernel, "_DRM_MAJOR", os.major(os.stat(NULL).st_rdev))
     monkeypatch.setattr("fcntl.ioctl", ioctl)
     assert kernel.is_wedged(NULL, driver) is expected
     assert asked == [(request_code, bytes(64))]
@@ -38,4 +37,4 @@ def test_nothing_but_a_node_of_those_drivers_is_asked(monkeypatch, tmp_path):
     monkeypatch.setattr("fcntl.ioctl", None)
     (file := tmp_path / "renderD128").touch()
     for node, driver in ((NULL, "xe"), (file, "xe"), (tmp_path / "gone", "i915"), (NULL, "amdgpu")):
-        assert kernel.is_wedged(node, driver) is None
+        assert kernel.is_wedged(str(node), driver) is None

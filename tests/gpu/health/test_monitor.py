@@ -3,7 +3,9 @@
 import asyncio
 import errno
 import logging
+import os
 import socket
+import sys
 import threading
 from contextlib import asynccontextmanager
 
@@ -165,13 +167,24 @@ async def test_vfs_share_the_fate_of_their_pf(node):
         assert f"its PF {GPU} is unhealthy" in monitor.unhealthy[vf.address]
 
 
+async def test_a_poll_interns_no_name_of_a_gpu(node, monkeypatch):
+    plug(node.root, layout(0))
+    interned, asked = set(), []
+    monkeypatch.setattr(gpu_wedged, "is_wedged", lambda *_: asked.append(1) or True)
+    async with node.running():
+        monkeypatch.setattr(sys, "intern", lambda name: interned.add(name) or name)
+        asked.clear()
+        await eventually(lambda: len(asked) > 2)
+    assert not interned & {GPU, "card0", "renderD128"}
+
+
 async def test_a_gpu_that_wedged_before_the_start_is_not_offered(node, monkeypatch):
     plug(node.root, layout(0, driver="xe"), layout(1))
     asked, wedged = [], {"renderD128"}
 
     def is_wedged(path, driver):
-        asked.append((path.name, driver))
-        return path.name in wedged
+        asked.append((name := os.path.basename(path), driver))
+        return name in wedged
 
     monkeypatch.setattr(gpu_wedged, "is_wedged", is_wedged)
     async with node.running() as monitor:

@@ -5,9 +5,9 @@ import errno
 import logging
 import os
 import re
+import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from closeknit.daemon import uevents
 from closeknit.gpu.health.findings import DriverState, Part, Probe, Temperature, Uevent
@@ -55,17 +55,17 @@ def probe(root: Root, place: Place) -> Probe:
 
 def _inode(root: Root, path: str) -> int | None:
     with suppress(OSError):
-        if located := root.locate(path):
-            return located.stat().st_ino
+        if located := root.locate_as_text(path):
+            return os.stat(located).st_ino
     return None
 
 
 def _is_on_bus(root: Root, place: Place) -> bool | None:
     """Read the start of config space. Files would read all 4 KiB, at a bus cycle for each word."""
-    if (path := root.locate(f"{place.directory}/config")) is None:
+    if (path := root.locate_as_text(f"{place.directory}/config")) is None:
         return None
     try:
-        with path.open("rb", buffering=0) as config:
+        with open(path, "rb", buffering=0) as config:
             header = config.read(_HEADER_BYTES)
     except OSError:
         return None
@@ -88,15 +88,16 @@ def _part(label: str) -> Part:
     return Part.GPU if label == "pkg" else Part.OTHER
 
 
-def can_ask(node: Path, driver: str | None) -> bool:
+def can_ask(node: str, driver: str | None) -> bool:
     """Return whether `node` is a real DRM node that we may open, of a driver that can tell."""
     with suppress(OSError):
-        is_drm = node.is_char_device() and os.major(node.stat().st_rdev) == _DRM_MAJOR
+        facts = os.stat(node)
+        is_drm = stat.S_ISCHR(facts.st_mode) and os.major(facts.st_rdev) == _DRM_MAJOR
         return driver in _WEDGE_TESTS and is_drm and os.access(node, os.R_OK)
     return False
 
 
-def is_wedged(node: Path, driver: str | None) -> bool | None:
+def is_wedged(node: str, driver: str | None) -> bool | None:
     """Ask the driver, which wakes the GPU. Return None if it cannot be asked."""
     import fcntl  # a laptop that opens a snapshot may lack it
 

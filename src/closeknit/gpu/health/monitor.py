@@ -156,7 +156,7 @@ class HealthMonitor:
         """Start a probe, unless it would have nothing to read."""
         node, gpu = None, one.gpu
         if gpu.render and (now - one.asked_at > _ASK_SECONDS or health.refuses_work(one.findings)):
-            node = self._root.locate(f"{DRI_DIR}/{gpu.render}")
+            node = self._root.locate_as_text(f"{DRI_DIR}/{gpu.render}")
         if not (self._settings or (node and kernel.can_ask(node, gpu.driver))):
             return []
         one.probe = _start_probe(self._root, gpu, one.place, node, bool(self._settings))
@@ -227,7 +227,7 @@ def _binding(gpu: Gpu) -> object:
 
 
 def _start_probe(
-    root: Root, gpu: Gpu, place: Place, node: Path | None, with_sensors: bool
+    root: Root, gpu: Gpu, place: Place, node: str | None, with_sensors: bool
 ) -> futures.Future[Probe]:
     """Probe in a daemon thread: a read can hang, and a pool's thread would block our exit.
 

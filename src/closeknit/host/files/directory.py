@@ -31,9 +31,12 @@ class Directory(LinkedFiles):
 
     def locate(self, path: str) -> Path:
         """Return where a path of the node is, or would be, for this process."""
+        return Path(self.locate_as_text(path))
+
+    def locate_as_text(self, path: str) -> str:
         real = self._follow(path)
         # Links that loop here may not for the kernel: give a path that can never be opened.
-        return Path(os.devnull, "loop") if real is None else Path(self._outer(real))
+        return f"{os.devnull}/loop" if real is None else self._outer(real)
 
     def _outer(self, real: str) -> str:
         for inner, outer in self._moved.items():
