@@ -78,7 +78,7 @@ class CgroupTree(Struct, frozen=True):
     @staticmethod
     def open(root: Root) -> "CgroupTree | None":
         unified, cpuset, cpu, memory = (
-            str(root.locate(MOUNT + below) or os.devnull)
+            root.locate_as_text(MOUNT + below) or os.devnull
             for below in ("", "/cpuset", "/cpu", "/memory")
         )
         if os.path.exists(f"{unified}/cgroup.controllers"):
