@@ -76,9 +76,18 @@ class Soak:
         wait_for("recovery", look, lambda broken: not broken, RECOVERY_SECONDS)
 
     def probe(self):
-        """A new pod is served in full, from its first moment."""
-        (name,) = self.pods.create(PROBES[self.rounds % 2])
-        self.recover()
+        """A new pod is served in full, from its first moment.
+
+        After a restart of the API server, the scheduler can go by an old slice for a minute. The
+        agent then rightly refuses the claim, and `recover` deletes its pod.
+        """
+
+        def new_pod():
+            (name,) = self.pods.create(PROBES[self.rounds % 2])
+            self.recover()
+            return name
+
+        name = wait_for("a pod that stays", new_pod, lambda one: one in self.pods.names, 120)
         assert name in self.invariants.running, self.stage.lab.get("pod", name)["status"]
         assert len(self.invariants.running[name].history[0]) == 2
         self.pods.delete(name)

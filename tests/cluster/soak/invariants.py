@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
 
@@ -12,6 +13,8 @@ from closeknit.agent.monitoring.status_socket import ask_status
 from closeknit.allocator.claims import PreparedClaim
 from closeknit.cpupolicy import journal_format
 from closeknit.gpu.fractions import checkpoint_format
+from closeknit.gpu.fractions.allocation import GpuShare
+from closeknit.gpu.slice_devices import address_and_copy
 from closeknit.model import node_paths
 from closeknit.model.dra import CPU_DRIVER, GPU_DRIVER
 from closeknit.model.errors import InputError
@@ -23,10 +26,12 @@ from tests.cluster.soak.stage import (
     CPUS,
     FAST_KHZ,
     GPU_STATE,
+    GPUS,
     OFFER,
     SLOW_KHZ,
     STATE_DIRS,
     TILES,
+    TILES_PER_GPU,
     Stage,
 )
 
@@ -175,6 +180,20 @@ class Invariants:
             tiles = [str(tile) for share in booked[one.pod] for tile in share.tiles]
             if tiles != [one.mask]:
                 yield f"{one.pod} has the mask {one.mask}, and the tiles {tiles} are booked for it"
+        yield from self._published_tiles([share for shares in booked.values() for share in shares])
+
+    def _published_tiles(self, booked: list[GpuShare]) -> Iterator[str]:
+        """The scheduler counts the claims' tiles itself, and must not be offered the others."""
+        slices = self._lab.get("resourceslices", f"--field-selector=spec.driver={GPU_DRIVER}")
+        published = {
+            address_and_copy(device["name"])[0]: int(device["capacity"]["tiles"]["value"])
+            for one in slices["items"]
+            for device in one["spec"].get("devices", ())
+        }
+        left = Counter({one.path.rpartition("/")[2]: TILES_PER_GPU for one in GPUS})
+        left.subtract(share.gpu for share in booked for _ in share.tiles)
+        if published != dict(left):
+            yield f"the slice has the tiles {published}, and the device plugin leaves {dict(left)}"
 
     def _claims(self, exclusive: dict[str, CpuSet]) -> Iterator[str]:
         users = {name: one for name, one in self.running.items() if kind_of(name) in REQUESTS}

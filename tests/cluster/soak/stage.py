@@ -16,7 +16,11 @@ from tests.cluster.harness.waiting import wait_for
 CLOSEKNIT = Path(sys.executable).with_name("closeknit")
 I915, TILES = "gpu.intel.com/i915", "gpu.intel.com/tiles"
 CPUS = range(32)
-GPUS = [gpu(card, device=0x0BD5, gts=2, lmem_gib=16, numa_node=card // 2) for card in range(4)]
+TILES_PER_GPU = 2
+GPUS = [
+    gpu(card, device=0x0BD5, gts=TILES_PER_GPU, lmem_gib=16, numa_node=card // 2)
+    for card in range(4)
+]
 CPU_STATE, GPU_STATE = STATE_DIRS = "/var/lib/nri-resource-policy", f"{PLUGIN_DIR}/closeknit"
 STATE_BYTES = 4 << 20
 ORIGINAL_KHZ, SLOW_KHZ, FAST_KHZ = 3_800_000, 2_000_000, 3_500_000
