@@ -10,6 +10,7 @@ import pytest
 
 from closeknit.agent.cpu.resource_files import ResourceFiles
 from closeknit.daemon.memory import trim
+from closeknit.daemon.watch import DirectoryWatch
 from closeknit.dra.cdi import CdiFiles
 from closeknit.model.cdi import CdiDevice
 from closeknit.model.idset import IdSet
@@ -50,6 +51,27 @@ def test_no_name_of_a_container_or_a_claim_is_interned(tmp_path, monkeypatch):
     specs.remove_claims()
     assert not [name for name in interned if "unique" in name]
     assert [one.name for one in tmp_path.rglob("*")] == ["containers"]
+
+
+async def test_a_watch_keeps_nothing_of_the_files_and_directories_that_have_gone(
+    tmp_path, monkeypatch
+):
+    def watches():
+        gc.collect()
+        return sum(type(one).__name__ == "Watch" for one in gc.get_objects())
+
+    interned, directory = [], tmp_path / "watched"
+    monkeypatch.setattr(sys, "intern", lambda name: interned.append(name) or name)
+    with DirectoryWatch([directory]) as watch:
+        before = watches()
+        for name in [directory, f"{directory}/unique"] * 3:
+            os.mkdir(name)
+            await watch.changed()
+            if name != directory:
+                os.rmdir(name), os.rmdir(directory)
+                await watch.changed()
+        assert watches() == before
+    assert "unique" not in interned
 
 
 only_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes only glibc")

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 
+_READ_BYTES = 4096
+
 
 class DirectoryWatch:
     """A context manager. The directories need not exist, and may be removed and made again."""
@@ -45,8 +47,9 @@ class DirectoryWatch:
         try:
             if not _HAVE_INOTIFY:
                 raise OSError("this system has none")
-            self._inotify = Inotify(sync_timeout=0)
-            asyncio.get_running_loop().add_reader(self._inotify.fd, self._drain)
+            self._inotify = Inotify()
+            os.set_blocking(self._inotify.fd, False)  # the library's NONBLOCK is the wrong flag
+            asyncio.get_running_loop().add_reader(self._inotify.fd, self._drain, self._inotify.fd)
         except OSError as error:
             self._poll_instead(error)
         self._arm()
@@ -56,7 +59,7 @@ class DirectoryWatch:
         if self._inotify:
             asyncio.get_running_loop().remove_reader(self._inotify.fd)
             self._inotify.close()
-            self._inotify = None
+            self._inotify, self._watches = None, set()
 
     async def changed(self, within: float | None = None, settle: float = 0) -> None:
         """Return after a change since the last return, or at the latest after `within` seconds.
@@ -84,9 +87,11 @@ class DirectoryWatch:
                 found[directory] = directory.stat().st_mtime_ns, set(os.listdir(directory))
         return found
 
-    def _drain(self) -> None:
-        while self._inotify and self._inotify.sync_get():
-            self._woken.set()
+    def _drain(self, descriptor: int) -> None:
+        """Decoding would intern each temporary file's name, until Python 3.11's table doubles."""
+        with suppress(BlockingIOError):
+            while os.read(descriptor, _READ_BYTES):
+                self._woken.set()
 
     def _arm(self) -> None:
         if self._inotify:
@@ -98,10 +103,11 @@ class DirectoryWatch:
             except OSError as error:
                 self._poll_instead(error)
             else:
-                for stale in self._watches - watches:
-                    with suppress(OSError):  # the watch ended with its directory
-                        self._inotify.rm_watch(stale)
-                self._watches = watches
+                if self._watches <= watches:
+                    self._watches = watches
+                else:  # the library forgets an ended watch only if it decodes the events
+                    self.__exit__()
+                    self.__enter__()
         if not self._inotify:
             self._seen = self._list()
 
