@@ -22,6 +22,7 @@ from closeknit.model.idset import CpuSet
 from closeknit.model.kubelet import Owner
 from closeknit.model.runtime import NO_QUOTA, NamedClaim, Pinning
 from closeknit.model.tokens import token_id
+from tests.support import balloons
 from tests.support.admission import machine
 from tests.support.cpu_claims import claim, result, user
 from tests.support.placement import GIB, container, empty_state, warnings_of
@@ -287,12 +288,27 @@ def test_pitfall_8_a_pod_that_sets_the_variable_itself_gets_nothing():
         assert warnings_of(state.cpus, "thief") == [Why.CLAIM_IGNORED]
 
 
-def test_pitfall_8_a_claim_outlasts_a_synchronize_that_shows_no_container():
+@pytest.mark.parametrize(("kind", "had"), [("G", None), ("G", MACHINE.cpus), ("B", NUMA[1])])
+def test_pitfall_8_a_claim_outlasts_a_synchronize_that_shows_no_container(kind, had):
     node = prepared(new_node(), "c", result(4, 1, "1Gi"))
-    cpus, squatter = owned(node, "c"), container("g", "G", 4)
-    node = restarted(node, squatter, found={"g": Pinning(cpus)})
+    cpus, other = owned(node, "c"), container("g", kind, 4)
+    node = restarted(node, other, found={"g": Pinning(had)})
     assert (owned(node, "c"), pinning(node, "g").cpus & cpus) == (cpus, CpuSet())
     assert pinning(create_container(node, user("a", "c")), "a").cpus == cpus
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize("has_balloons", [False, True])
+def test_only_a_claim_in_use_takes_the_cpus_that_another_container_runs_on(has_balloons, is_used):
+    """An unused claim may have been released while the state could not be saved."""
+    node = NodeState(policy=balloons.Node(balloons.OWN).policy) if has_balloons else new_node()
+    node = prepared(node, "c", result(2, 1))
+    cpus, other = owned(node, "c"), container("g", "G", 2, namespace="own")
+    running = [other, *[user("a", "c")] * is_used]
+    node = restarted(node, *running, found={one.id: Pinning(cpus) for one in running})
+    claimed, own = owned(node, "c"), pinning(node, "g").cpus
+    assert (claimed if is_used else own) == cpus
+    assert (len(claimed), len(own), len(claimed & own)) == (2, 2, 0)
 
 
 @pytest.mark.parametrize("remembers", [True, False])

@@ -4,7 +4,7 @@ A claim's holder is placed like a Guaranteed container, and owns the CPUs and th
 claim's containers only run there, so they may come and go, and be several at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -64,3 +64,8 @@ def _warnings(
     ):
         if preference and preference not in given:
             yield Why.CLAIM_DECIDES(what=what)
+
+
+def used_claims(containers: Iterable[Container]) -> set[str]:
+    """Return the IDs of the holders on whose CPUs these containers run."""
+    return {id_ for one in containers for id_ in one.claims}

@@ -161,3 +161,10 @@ def test_an_allocation_is_booked_anew_when_fractions_are_switched_on():
     assert (whole.shares[0].millicores, tiles_of(whole)) == (0, [()])
     after = corrected([replace(whole, confirmed=True)], {KEY_A: whole.ids}, [A])[KEY_A]
     assert (after.shares[0].millicores, tiles_of(after)) == (400, [(0,)])
+
+
+def test_a_mask_tells_the_tiles_even_if_a_claim_is_recorded_for_them():
+    ended = replace(BOOKED_A, key=AllocationKey("claim", "gpu", "gpu.intel.com"))
+    known = NODE.inventory, {}, {KEY_B: BOOKED_B.ids}, {B.uid: B}, ()
+    after = reconcile(*known, lambda _: "0", [ended])
+    assert after[KEY_B].shares == ended.shares

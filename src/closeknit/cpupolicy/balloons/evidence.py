@@ -59,6 +59,11 @@ class Evidence:
         had = record and record.placement
         return self.owned.get(had.pool, 0) | had.exclusive.bits if had else 0
 
+    def is_run_on(self, holder: Container) -> bool:
+        """Whether a pinned container has one of the holder's CPUs."""
+        own, every = self.cpus_of(holder), self._layout.machine.cpus.bits
+        return any(cpus & own and cpus != every for cpus in self._cpusets.values())
+
     def recorded(self, typed: Sequence[tuple[Container, BalloonType]]) -> Iterator[Recorded]:
         """Yield the journal's balloons that may still stand, with the members that stay."""
         members = defaultdict(list)

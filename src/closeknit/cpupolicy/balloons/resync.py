@@ -15,6 +15,7 @@ from closeknit.cpupolicy.balloons.instances import Seat
 from closeknit.cpupolicy.balloons.layout import BalloonLayout, Path
 from closeknit.cpupolicy.balloons.matching import Match
 from closeknit.cpupolicy.balloons.state import BalloonState, type_in
+from closeknit.cpupolicy.claims import used_claims
 from closeknit.cpupolicy.container import Container, CpuAllocation, Placement, Sharing
 from closeknit.cpupolicy.permissions import class_of
 from closeknit.cpupolicy.reasons import Why
@@ -47,8 +48,10 @@ class Rebuild:
     def run(self, running: Sequence[Container]) -> None:
         evidence = self._evidence
         self._matches = {one.id: self._match(one) for one in running}
+        used = used_claims(running)
         for one in running:
-            if one.is_claim or one.is_promise:
+            # An unused claim may have ended while the state could not be saved.
+            if one.is_promise or (one.is_claim and (one.id in used or not evidence.is_run_on(one))):
                 self._keep_holder(one)
         observations = self._restore_balloons(running)
         pending = [one for one in running if one.id not in self._seated]

@@ -5,7 +5,7 @@ record stands only where the cpuset agrees with it, or cannot be right.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from enum import IntEnum
 from functools import reduce
 from operator import or_
@@ -35,12 +35,13 @@ _UNPINNED = Pinning()
 class Certainty(IntEnum):
     """Lower is more certain."""
 
-    CLAIMED = -1  # no cpuset shows a claim that has no container just now
+    CLAIMED = -1
     CONFIRMED = 0  # the cpuset and the record agree
     OBSERVED = 1  # the cpuset has the right shape
-    REMEMBERED = 2
-    GUESSED = 3  # picked from a cpuset of the wrong shape
-    EXITED = 4
+    UNUSED_CLAIM = 2  # it may have ended while the state could not be saved
+    REMEMBERED = 3
+    GUESSED = 4  # picked from a cpuset of the wrong shape
+    EXITED = 5
 
 
 class Candidate(Struct, frozen=True):
@@ -56,8 +57,10 @@ class Evidence:
         layout: CpuLayout,
         found: Mapping[str, Pinning],
         remembered: Mapping[str, CpuAllocation],
+        used_claims: Collection[str],
     ) -> None:
         self._layout, self._found, self._remembered = layout, found, remembered
+        self._used_claims = used_claims
         self._users = Counter([pinning.cpus.bits for pinning in found.values() if pinning.cpus])
         self._were_taken = reduce(or_, [one.placement.taken for one in remembered.values()], 0)
 
@@ -75,7 +78,9 @@ class Evidence:
         if container.is_claim or container.claims:
             # A claim's containers are placed anew, since the claim may have to move.
             is_whole &= container.is_claim and len(had.exclusive) * MILLI == container.resources.cpu
-            yield Candidate(Certainty.CLAIMED, container, had, is_whole)
+            is_used = container.claims or container.id in self._used_claims
+            certainty = Certainty.CLAIMED if is_used else Certainty.UNUSED_CLAIM
+            yield Candidate(certainty, container, had, is_whole)
             return
         if cpus and self._agrees(container, had, cpus):
             if found.mems != had.mems:

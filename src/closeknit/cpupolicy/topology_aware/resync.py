@@ -10,6 +10,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from closeknit.cpupolicy import zones
+from closeknit.cpupolicy.claims import used_claims
 from closeknit.cpupolicy.container import (
     NO_PREFERENCES,
     Container,
@@ -44,7 +45,7 @@ def rebuild(
 
     If two containers have the same CPU, the better evidence wins, then the first in `running`.
     """
-    state, evidence = PoolState(layout), Evidence(layout, found, remembered)
+    state, evidence = PoolState(layout), Evidence(layout, found, remembered, used_claims(running))
     candidates = [one for container in running for one in evidence.candidates(container)]
     had: dict[str, Placement] = {}
     for one in sorted(candidates, key=attrgetter("certainty")):
