@@ -15,6 +15,7 @@ from closeknit.allocator.cpu_offer import free_cpus
 from closeknit.allocator.cpu_slice import CPU_CAPACITY, MEMORY_CAPACITY, free_memory, numa_of
 from closeknit.allocator.state import NodeState
 from closeknit.cpupolicy.annotations import read_preferences
+from closeknit.cpupolicy.claims import used_claims
 from closeknit.cpupolicy.container import Container
 from closeknit.cpupolicy.demand import demand_of
 from closeknit.cpupolicy.permissions import check_class
@@ -91,7 +92,7 @@ def unprepare(node: NodeState, claim: PreparedClaim) -> NodeState:
     if node.policy is None:
         return node
     ids = holders.cpus_of(claim).keys()
-    if all(ids.isdisjoint(one.container.claims) for one in node.cpus.placed.values()):
+    if ids.isdisjoint(used_claims(one.container for one in node.cpus.placed.values())):
         node = containers.release(node, ids)
     return promises.settle(containers.follow_claims(node))
 

@@ -126,7 +126,7 @@ class KubeletView:
         """A mount of one file stays with the old file when that is replaced, renamed or deleted."""
         if not (layout.config and isinstance(layout.config.files, Directory)):
             return
-        path = str(layout.config.files.locate(layout.config.path))
+        path = layout.config.files.locate_as_text(layout.config.path)
         with suppress(OSError):
             mount = MountTable(Path("/proc/self/mountinfo").read_bytes()).holding(path)
             source = mount.root if mount else None
