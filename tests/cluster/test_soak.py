@@ -78,8 +78,8 @@ class Soak:
     def probe(self):
         """A new pod is served in full, from its first moment.
 
-        After a restart of the API server, the scheduler can go by an old slice for a minute. The
-        agent then rightly refuses the claim, and `recover` deletes its pod.
+        After a restart of the API server, the scheduler may still have an old ResourceSlice.
+        The agent then refuses the claim, and `recover` deletes its pod.
         """
 
         def new_pod():

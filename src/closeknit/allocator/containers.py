@@ -130,19 +130,19 @@ def synchronize(
 ) -> tuple[NodeState, Resync]:
     """Answer Synchronize: start over from the containers that run. See `CpuPolicy.resync`.
 
-    An `unstarted` container may be a leftover of a pod that has gone, whose CPUs have since passed
-    to others. So its cpuset is believed only if that takes nothing from them.
+    An `unstarted` container may be left over from a deleted pod, with a cpuset that is out of date.
+    If that cpuset would take a CPU from another container, it is ignored.
     """
     outcome, postponed = _resync(node, running, found, remembered), {}
     if unstarted:
-        unknown = {
+        unrecorded = {
             one.id: one for one in running if one.id in unstarted and one.id not in remembered
         }
-        others = [one for one in running if one.id not in unknown]
-        believed = {id_: pinning for id_, pinning in found.items() if id_ not in unstarted}
-        without = _resync(node, others, believed, remembered)
-        if _takes_cpus(without.policy.state, outcome.policy.state):
-            outcome, postponed = without, unknown
+        others = [one for one in running if one.id not in unrecorded]
+        of_started = {id_: pinning for id_, pinning in found.items() if id_ not in unstarted}
+        without = _resync(node, others, of_started, remembered)
+        if _has_lost_cpus(without.policy.state, outcome.policy.state):
+            outcome, postponed = without, unrecorded
     policy = _renew(outcome.policy, node.reservations.values())
     node = _rebuilt(replace(node, synchronized=True), policy)
     for container in postponed.values():
@@ -150,7 +150,7 @@ def synchronize(
     return node, outcome
 
 
-def _takes_cpus(before: CpuState, after: CpuState) -> bool:
+def _has_lost_cpus(before: CpuState, after: CpuState) -> bool:
     """Whether a container or a balloon has lost a CPU of its own."""
     kept = {id_: one.placement.exclusive.bits for id_, one in after.placed.items()}
     return any(one.placement.exclusive.bits & ~kept.get(i, 0) for i, one in before.placed.items())

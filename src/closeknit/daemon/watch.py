@@ -88,7 +88,7 @@ class DirectoryWatch:
         return found
 
     def _drain(self, descriptor: int) -> None:
-        """Decoding would intern each temporary file's name, until Python 3.11's table doubles."""
+        """Discard the events. On Python 3.11, decoding them would intern each file's name."""
         with suppress(BlockingIOError):
             while os.read(descriptor, _READ_BYTES):
                 self._woken.set()

@@ -35,7 +35,7 @@ class Root:
         return Path(text) if (text := self.locate_as_text(path)) else None
 
     def locate_as_text(self, path: str) -> str | None:
-        """For polls: pathlib interns the names anew each time, until Python's table doubles."""
+        """Use this in a poll. pathlib interns each name anew, which grows Python's string table."""
         if not self.on_disk:
             return None
         return Directory(Path(self.name), self._moved).locate_as_text(path)

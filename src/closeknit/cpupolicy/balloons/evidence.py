@@ -59,7 +59,7 @@ class Evidence:
         had = record and record.placement
         return self.owned.get(had.pool, 0) | had.exclusive.bits if had else 0
 
-    def is_run_on(self, holder: Container) -> bool:
+    def overlaps_a_cpuset(self, holder: Container) -> bool:
         """Whether a pinned container has one of the holder's CPUs."""
         own, every = self.cpus_of(holder), self._layout.machine.cpus.bits
         return any(cpus & own and cpus != every for cpus in self._cpusets.values())

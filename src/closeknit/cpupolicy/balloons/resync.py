@@ -50,8 +50,9 @@ class Rebuild:
         self._matches = {one.id: self._match(one) for one in running}
         used = used_claims(running)
         for one in running:
-            # An unused claim may have ended while the state could not be saved.
-            if one.is_promise or (one.is_claim and (one.id in used or not evidence.is_run_on(one))):
+            # An unused claim may have been released while the state could not be saved.
+            is_stale = one.is_claim and one.id not in used and evidence.overlaps_a_cpuset(one)
+            if (one.is_claim or one.is_promise) and not is_stale:
                 self._keep_holder(one)
         observations = self._restore_balloons(running)
         pending = [one for one in running if one.id not in self._seated]

@@ -35,10 +35,10 @@ _UNPINNED = Pinning()
 class Certainty(IntEnum):
     """Lower is more certain."""
 
-    CLAIMED = -1
+    CLAIMED = -1  # a claim that a container uses, or that container
     CONFIRMED = 0  # the cpuset and the record agree
     OBSERVED = 1  # the cpuset has the right shape
-    UNUSED_CLAIM = 2  # it may have ended while the state could not be saved
+    UNUSED_CLAIM = 2  # it may have been released while the state could not be saved
     REMEMBERED = 3
     GUESSED = 4  # picked from a cpuset of the wrong shape
     EXITED = 5

@@ -51,7 +51,7 @@ def reconcile(
     ]
     for request, mask in sorted(missing, key=lambda one: not one[1]):  # a mask's tiles are certain
         key, ids = request.key, checkpoint[request.key]
-        # A claim that has those tiles too has ended, and its release could not be saved.
+        # A mask outranks the claims, since a claim's release may not have been saved.
         others = [*confirmed.values(), *(() if mask else claimed)]
         allocation = book(inventory, others, request, ids, already_running=True, mask=mask)
         # The call was attributed to another container, so this one uses the tiles of that reply.
